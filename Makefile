@@ -1,0 +1,58 @@
+# Every target makes the environment that it needs. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format check-install bench stubs clean
+
+demo: .venv/.server
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/python -m tests.support.redis_install
+	$(BIN)/pytest --numprocesses 3
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+check-install:
+	PYTHON=$(PYTHON) scripts/check-install.sh
+
+bench: .venv/.dev
+	$(BIN)/python -m tests.support.redis_install
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.schedules
+
+stubs: .venv-stubs/.ready
+	PATH="$(CURDIR)/.venv-stubs/bin:$$PATH" python -m grpc_tools.protoc --proto_path=proto \
+		--python_out=proto --grpc_python_out=proto --mypy_out=quiet:proto \
+		--mypy_grpc_out=quiet:proto proto/mixfeed_proto/v1/mixfeed.proto
+
+clean:
+	rm -rf .venv .venv-stubs .*_cache dist
+
+define make-environment
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mixfeed needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'pip>=25.1'
+endef
+
+.venv/.server: pyproject.toml
+	$(make-environment)
+	$(BIN)/pip install --quiet --editable '.[server]'
+	@touch $@
+
+.venv/.dev: .venv/.server
+	$(BIN)/pip install --quiet --group dev
+	@touch $@
+
+.venv-stubs/.ready: pyproject.toml
+	$(make-environment)
+	.venv-stubs/bin/pip install --quiet --group stubs
+	@touch $@
