@@ -1,0 +1,91 @@
+"""One rank's samples for one step."""
+
+import itertools
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from mixfeed.errors import InvalidArgument, Unavailable
+from mixfeed.records import decode_json
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
+
+
+class Batch:
+    """Samples in position order. Joined in rank order, a step's batches are the global batch.
+
+    Attributes:
+        step: The step that this batch belongs to.
+        rank, world_size: Which share of the step it is.
+        position: The first sample's place in the job's global stream.
+        digest: A hash of the samples, in hexadecimal. Equal digests mean equal samples.
+        datasets: For each sample, its dataset's name.
+        indices: For each sample, its index in its dataset.
+        epochs: For each sample, how many passes over its dataset came before.
+    """
+
+    def __init__(self, message: pb.Batch) -> None:
+        self.step, self.rank, self.world_size = message.step, message.rank, message.world_size
+        self.position, self.digest = message.position, message.digest
+        self._names, self._dtype = list(message.dataset_names), message.dtype
+        # Each access to a bytes field copies it, so each is taken once.
+        self._data, self._ends = message.data, message.ends
+        self._datasets, self._epochs = message.datasets, message.epochs
+        self._indices = message.indices
+        if digest_of(self._dtype, self._ends, self._data) != self.digest:
+            raise Unavailable(f"Step {self.step} was damaged on its way from the server.")
+
+    def __len__(self) -> int:
+        return len(self._ends) // 8
+
+    def __repr__(self) -> str:
+        return (
+            f"<Batch step={self.step} rank={self.rank}/{self.world_size} "
+            f"samples={len(self)} digest={self.digest}>"
+        )
+
+    @cached_property
+    def datasets(self) -> list[str]:
+        return [self._names[place] for place in _unpacked(self._datasets, "<u4")]
+
+    @cached_property
+    def indices(self) -> list[int]:
+        return _unpacked(self._indices, "<i8")
+
+    @cached_property
+    def epochs(self) -> list[int]:
+        return _unpacked(self._epochs, "<i8")
+
+    @cached_property
+    def tokens(self) -> NDArray[np.integer]:
+        """A token job's samples, as a writable array [batch size, seq_len + overlap]."""
+        if not self._dtype:
+            raise _WrongKind("This batch holds records, not tokens. Use batch.records().")
+        dtype = np.dtype(self._dtype).newbyteorder("<")
+        return np.frombuffer(self._data, dtype).reshape(len(self), -1).astype(self._dtype)
+
+    def records(self) -> list[Any]:
+        """Return a record job's samples, decoded."""
+        if self._dtype:
+            raise _WrongKind("This batch holds tokens, not records. Use batch.tokens.")
+        data, edges = memoryview(self._data), [0, *_unpacked(self._ends, "<i8")]
+        return [decode_json(data[start:end]) for start, end in itertools.pairwise(edges)]
+
+
+class _WrongKind(InvalidArgument, AttributeError):
+    """Lets `hasattr(batch, "tokens")` tell the two kinds of batch apart."""
+
+
+def digest_of(dtype: str, ends: bytes, data: bytes) -> str:
+    """Hash samples as mixfeed.proto lays down."""
+    hasher = xxhash.xxh3_128(dtype.encode() + b"\0" + (len(ends) // 8).to_bytes(8, "little"))
+    hasher.update(ends)
+    hasher.update(data)
+    return hasher.hexdigest()
+
+
+def _unpacked(packed: bytes, dtype: str) -> list[int]:
+    numbers: list[int] = np.frombuffer(packed, dtype).tolist()
+    return numbers

@@ -1,0 +1,63 @@
+"""Reads a job's TOML file, whose keys are the arguments of `Client.create_job`."""
+
+import codecs
+import inspect
+import tomllib
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from mixfeed import checks
+from mixfeed.client import Client
+from mixfeed.errors import InvalidArgument
+
+_MOST_BYTES = 2**23
+
+
+def read_job_file(path: str) -> dict[str, Any]:
+    """Return the options. Under "datasets" are any arguments for `Client.add_dataset`, by name."""
+    options = _parse(path)
+    _check_keys(repr(path), options, [*_options_of(Client.create_job), "datasets"])
+    datasets = options.get("datasets", {})
+    if not isinstance(datasets, dict):
+        raise InvalidArgument(f"{path!r}: write each dataset as a table, [datasets.NAME].")
+    known = [key for key in _options_of(Client.add_dataset) if key not in ("name", "progress")]
+    for name, dataset in datasets.items():
+        where = f"Dataset {checks.show(name)} in {path!r}"
+        _check_keys(where, dataset if isinstance(dataset, dict) else {}, known)
+        if not isinstance(dataset, dict) or "paths" not in dataset:
+            raise InvalidArgument(f'{where} needs paths = ["..."].')
+    return options
+
+
+def _parse(path: str) -> dict[str, Any]:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InvalidArgument(f"{path!r} cannot be read: {error.strerror}.") from None
+    if len(data) > _MOST_BYTES:
+        raise InvalidArgument(
+            f"{path!r} is over {_MOST_BYTES >> 20} MiB, too large for a job file."
+        )
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(
+            data.decode("utf-16" if is_utf16 else "utf-8-sig"), parse_float=Decimal
+        )
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{path!r} is not UTF-8 at byte {error.start}.") from None
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise InvalidArgument(f"{path!r} is not valid TOML: {error}.") from None
+
+
+def _options_of(method: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
+
+
+def _check_keys(where: str, table: dict[str, Any], known: list[str]) -> None:
+    for key in table:
+        if key not in known:
+            hint = checks.suggestion(key, known, "The options are")
+            raise InvalidArgument(f"{where} has an unknown option {checks.show(key)}. {hint}")

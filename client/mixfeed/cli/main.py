@@ -1,0 +1,50 @@
+"""Parses the command line, and turns errors into one line and an exit status."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from mixfeed.cli import batches, datasets, jobs
+from mixfeed.cli.output import printable
+from mixfeed.cli.parsing import DEFAULT_TIMEOUT, add_common_flags
+from mixfeed.client import Client
+from mixfeed.errors import MixfeedError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    defaults = argparse.Namespace(server=None, timeout=DEFAULT_TIMEOUT, json=False)
+    flags = _parser().parse_args(arguments, defaults)
+    logging.basicConfig(format="mixfeed: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with Client(flags.server, timeout=flags.timeout) as client:
+            flags.handler(client, flags)
+        sys.stdout.flush()
+    except MixfeedError as error:
+        print(f"mixfeed: error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `mixfeed ... | head`; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mixfeed",
+        description="Manage a mixfeed server's datasets and jobs.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"mixfeed {version('mixfeed')}")
+    add_common_flags(parser)
+    groups = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (datasets, jobs, batches):
+        module.declare(groups)
+    return parser

@@ -1,0 +1,255 @@
+"""The way in: manages datasets and jobs, and hands out batches and loaders."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mixfeed import checks
+from mixfeed.batch import Batch
+from mixfeed.checks import Weight
+from mixfeed.connection import DEFAULT_ADDRESS, Connection
+from mixfeed.errors import InvalidArgument, Unavailable
+from mixfeed.info import DatasetInfo, JobInfo, dataset_info, job_info
+from mixfeed.loader import Loader
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
+
+_Path = str | os.PathLike[str]
+
+
+class Client:
+    """A connection to a mixfeed server. Threads may share it.
+
+    Args:
+        address: HOST:PORT. The default is $MIXFEED_SERVER, or else 127.0.0.1:7447.
+        timeout: How many seconds a call waits for a server that is down before it raises
+            `Unavailable`.
+    """
+
+    @checks.known_options
+    def __init__(self, address: str | None = None, *, timeout: float = 600) -> None:
+        if address is None:
+            address = os.environ.get("MIXFEED_SERVER") or DEFAULT_ADDRESS
+        self._connection = Connection(address, timeout)
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+    @checks.known_options
+    def add_dataset(
+        self,
+        name: str,
+        paths: _Path | Iterable[_Path],
+        *,
+        format: str | None = None,
+        dtype: DTypeLike | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> DatasetInfo:
+        """Register files on the server as a dataset, and wait until it is ready.
+
+        Every rank may call this: adding the same contents again succeeds.
+
+        Args:
+            paths: Files, folders or globs under the server's data roots.
+            format: Needed only where the files' contents and names do not tell.
+            dtype: The integer type of token files that have no header.
+            progress: Is called now and then with the bytes done and the bytes in all.
+        """
+        request = pb.AddDatasetRequest(
+            name=checks.name("name", name),
+            paths=_path_texts(paths),
+            working_directory=_working_directory(),
+            format=checks.text("format", format or ""),
+            dtype=_dtype_name(dtype),
+        )
+        patience = self._connection.patience()
+
+        def attempt(seconds: float) -> DatasetInfo:
+            for response in self._connection.stream("AddDataset", request, patience):
+                if progress:
+                    progress(response.bytes_done, response.bytes_total)
+                if response.HasField("dataset"):
+                    return dataset_info(response.dataset)
+            raise Unavailable("the server ended the registration early")
+
+        return self._connection.persist(attempt, patience)
+
+    @checks.known_options
+    def get_dataset(self, name: str) -> DatasetInfo:
+        request = pb.GetDatasetRequest(name=checks.name("name", name))
+        return dataset_info(self._connection.call("GetDataset", request))
+
+    def list_datasets(self) -> list[DatasetInfo]:
+        response = self._connection.call("ListDatasets", pb.ListDatasetsRequest())
+        return [dataset_info(dataset) for dataset in response.datasets]
+
+    @checks.known_options
+    def remove_dataset(self, name: str) -> None:
+        """Forget a dataset that no job uses. Its files are not touched."""
+        request = pb.RemoveDatasetRequest(name=name, fingerprint=self.get_dataset(name).fingerprint)
+        self._connection.call("RemoveDataset", request)
+
+    @checks.known_options
+    def create_job(
+        self,
+        job_id: str,
+        weights: Mapping[str, Weight],
+        *,
+        global_batch_size: int,
+        world_size: int | None = None,
+        seed: int = 0,
+        schedule: Literal["exact", "stochastic"] = "exact",
+        shuffle: Literal["auto", "full", "blocks", "none"] | bool = "auto",
+        offset: int = 0,
+        seq_len: int | None = None,
+        overlap: int = 0,
+        on_exhausted: Literal["repeat"] = "repeat",
+        seal_ahead: int = 0,
+    ) -> JobInfo:
+        """Create a job. Every rank may call this: creating the same job again succeeds.
+
+        Args:
+            weights: Dataset names mapped to integers or decimals, or all to "size".
+            global_batch_size: Samples per step, over all ranks.
+            world_size: The default for batches and loaders (1 at first). It is no part of the
+                job's identity, so a resized run sets it anew.
+            seed: Selects the shuffles, and the stochastic schedule's draws.
+            schedule: "exact" spreads each dataset evenly; "stochastic" draws each slot by chance.
+            shuffle: How each pass over a dataset is ordered. True is "auto" and False is "none".
+            offset: The position in the global stream at which step 0 starts.
+            seq_len: Cuts token datasets into samples of this many tokens.
+            overlap: Adds this many following tokens to each sample; 1 gives next-token labels.
+            on_exhausted: A dataset that runs out starts its next pass.
+            seal_ahead: How many more steps can be served if the store goes down.
+        """
+        if isinstance(shuffle, bool):
+            shuffle = "auto" if shuffle else "none"
+        spec = pb.JobSpec(
+            weights=checks.weight_texts(weights),
+            global_batch_size=checks.integer("global_batch_size", global_batch_size, 1),
+            seed=checks.integer("seed", seed, 0, checks.MAX_SEED),
+            schedule=checks.text("schedule", schedule),
+            shuffle=checks.text("shuffle", shuffle),
+            offset=checks.integer("offset", offset),
+            seq_len=checks.optional_integer("seq_len", seq_len, 1),
+            overlap=checks.integer("overlap", overlap),
+            on_exhausted=checks.text("on_exhausted", on_exhausted),
+            seal_ahead=checks.integer("seal_ahead", seal_ahead),
+        )
+        request = pb.CreateJobRequest(
+            job_id=checks.name("job_id", job_id),
+            spec=spec,
+            world_size=checks.optional_integer("world_size", world_size, 1),
+        )
+        return job_info(self._connection.call("CreateJob", request))
+
+    @checks.known_options
+    def get_job(self, job_id: str) -> JobInfo:
+        return job_info(self._job_message(job_id))
+
+    def list_jobs(self) -> list[JobInfo]:
+        return [
+            job_info(job) for job in self._connection.call("ListJobs", pb.ListJobsRequest()).jobs
+        ]
+
+    @checks.known_options
+    def delete_job(self, job_id: str) -> None:
+        request = pb.DeleteJobRequest(job_id=job_id, uid=self._job_message(job_id).uid)
+        self._connection.call("DeleteJob", request)
+
+    @checks.known_options
+    def get_batch(
+        self,
+        job_id: str,
+        rank: int,
+        step: int,
+        *,
+        world_size: int | None = None,
+        peek: bool = False,
+    ) -> Batch:
+        """Return one batch. This moves no cursor, and with `peek` it seals nothing either."""
+        request = pb.GetBatchRequest(
+            job_id=checks.name("job_id", job_id),
+            rank=checks.integer("rank", rank),
+            step=checks.integer("step", step),
+            world_size=checks.optional_integer("world_size", world_size, 1),
+            peek=checks.boolean("peek", peek),
+        )
+        connection = self._connection
+        return connection.persist(lambda left: Batch(connection.attempt("GetBatch", request, left)))
+
+    @checks.known_options
+    def loader(
+        self,
+        job_id: str,
+        rank: int,
+        *,
+        world_size: int | None = None,
+        start_step: int | None = None,
+        prefetch: int = 16,
+        auto_commit: bool = True,
+    ) -> Loader:
+        """Return an iterator over a rank's batches.
+
+        Args:
+            world_size: The default is the job's.
+            start_step: The default is the job's cursor. A loaded state overrides both.
+            prefetch: The most batches to fetch ahead of the trainer.
+            auto_commit: Report each step as trained when the next is asked for, or when the
+                loader's `with` block ends without an exception.
+        """
+        request = pb.OpenLoaderRequest(
+            job_id=checks.name("job_id", job_id),
+            rank=checks.integer("rank", rank),
+            world_size=checks.optional_integer("world_size", world_size, 1),
+            step=checks.optional_integer("start_step", start_step),
+        )
+        prefetch = checks.integer("prefetch", prefetch, 0, checks.MAX_PREFETCH)
+        loader = Loader(
+            self._connection, request, prefetch, checks.boolean("auto_commit", auto_commit)
+        )
+        self._loaders.add(loader)
+        return loader
+
+    def close(self) -> None:
+        """Close the connection and its loaders."""
+        for loader in list(self._loaders):
+            loader.close()
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _job_message(self, job_id: str) -> pb.Job:
+        request = pb.GetJobRequest(job_id=checks.name("job_id", job_id))
+        job: pb.Job = self._connection.call("GetJob", request)
+        return job
+
+
+def _path_texts(paths: object) -> list[str]:
+    every = paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    texts = (os.fspath(path) if isinstance(path, os.PathLike) else path for path in every)
+    return [os.path.expanduser(checks.text("path", text)) for text in texts]
+
+
+def _working_directory() -> str:
+    try:
+        return checks.text("working directory", os.getcwd())
+    except (OSError, InvalidArgument):  # absolute paths do not need it
+        return ""
+
+
+def _dtype_name(dtype: DTypeLike | None) -> str:
+    if dtype is None:
+        return ""
+    try:
+        parsed = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise InvalidArgument(
+            f"dtype={checks.show(dtype)} is not a type such as 'uint16'."
+        ) from None
+    return parsed.str if parsed.byteorder == ">" else parsed.name

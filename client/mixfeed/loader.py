@@ -1,0 +1,196 @@
+"""Iterates over one rank's batches, and remembers where it stands."""
+
+import logging
+import weakref
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Annotated, Any, Literal, NoReturn, Self
+
+import msgspec
+
+from mixfeed import checks
+from mixfeed.batch import Batch
+from mixfeed.connection import Connection
+from mixfeed.errors import EndOfJob, MixfeedError, StateMismatch, Unavailable
+from mixfeed.patience import Patience
+from mixfeed.prefetcher import Place, Prefetcher
+from mixfeed.reporter import Reporter
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
+
+_log = logging.getLogger("mixfeed")
+
+_HASTY_FLUSH_SECONDS = 2  # a program that is failing should not linger
+
+
+class _State(msgspec.Struct, forbid_unknown_fields=True):
+    version: Literal[1]
+    job_id: str
+    step: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+    history_hash: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}$")]
+
+
+class _Workers:
+    """A loader's threads. They hold no reference to it, so a forgotten loader is collected."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.prefetcher: Prefetcher | None = None
+        self.reporter: Reporter | None = None
+
+    def finish(self, seconds: float = _HASTY_FLUSH_SECONDS) -> None:
+        if self._connection.is_inherited:
+            return
+        workers = [worker for worker in (self.prefetcher, self.reporter) if worker]
+        reporter, self.prefetcher, self.reporter = self.reporter, None, None
+        try:
+            if reporter:
+                reporter.flush(Patience(self._connection.address, seconds))
+        except Unavailable as error:
+            _log.warning("The cursor may be behind the last step that was trained. %s", error)
+        finally:
+            for worker in workers:
+                worker.stop()
+        for worker in workers:
+            worker.join()
+
+
+class Loader:
+    """An iterator of batches, fetched ahead in the background. Get one from `Client.loader`.
+
+    Save `state_dict()` with each checkpoint and load it on resume. The job's cursor cannot know
+    that a model was rolled back, so a checkpoint's state always wins over it.
+    """
+
+    _place: Place
+
+    def __init__(
+        self,
+        connection: Connection,
+        request: pb.OpenLoaderRequest,
+        prefetch: int,
+        auto_commit: bool,
+    ) -> None:
+        self._connection, self._prefetch, self._auto_commit = connection, prefetch, auto_commit
+        self.job_id, self.rank = request.job_id, request.rank
+        opened = connection.call("OpenLoader", request)
+        self.world_size: int = opened.world_size
+        self._workers = _Workers(connection)
+        self._finalizer = weakref.finalize(self, self._workers.finish)
+        self._move_to(opened)
+
+    @property
+    def step(self) -> int:
+        """The step of the next batch."""
+        return self._place.step
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        self._check_open()
+        # Asking for a batch says that the last one is done.
+        self._report_done()
+        workers = self._workers
+        if workers.prefetcher is None:
+            workers.prefetcher = Prefetcher(
+                self._connection, self._place, self.rank, self.world_size, self._prefetch
+            )
+        try:
+            batch, self._place = workers.prefetcher.take()
+        except BaseException as error:
+            # The next call starts a new stream from this place, so nothing can be lost.
+            if prefetcher := workers.prefetcher:
+                workers.prefetcher = None
+                prefetcher.stop()
+                prefetcher.join()
+            if isinstance(error, EndOfJob):
+                raise StopIteration from None
+            raise
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a small JSON-able state. It is the same on every rank and world size."""
+        return msgspec.structs.asdict(_State(1, *self._place))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state, in any job that has the same history up to its step."""
+        self._check_open()
+        try:
+            state = msgspec.convert(state_dict, _State)
+        except msgspec.ValidationError as error:
+            raise StateMismatch(
+                f"This is not a loader state that this release can read: {checks.show(str(error))}"
+            ) from None
+        try:
+            opened = self._reopen(state.step, state.history_hash)
+        except StateMismatch as error:
+            saved_by = f"The state of job {checks.show(state.job_id)}"
+            raise StateMismatch(f"{saved_by} cannot be loaded. {error}") from None
+        self._workers.finish()
+        self._move_to(opened)
+
+    def commit(self) -> None:
+        """Durably set the job's cursor to this loader's next step, forwards or back."""
+        self._check_open()
+        if reporter := self._report_done():
+            reporter.flush(self._connection.patience())
+        revision = self._reopen(self._place.step, self._place.history_hash).revision
+        while True:
+            request = pb.CommitRequest(place=self._place.message(), seen_revision=revision)
+            answer = self._connection.call("Commit", request)
+            if answer.outcome == pb.CursorWrite.OUTCOME_ACCEPTED:
+                return
+            revision = answer.revision
+
+    def close(self) -> None:
+        """Stop the background work. The batch in hand does not count as trained."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if kind is None and self._workers.reporter and not self._connection.is_inherited:
+                self._report_done()
+                self._workers.finish(self._connection.timeout)
+        finally:
+            self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise MixfeedError("A loader cannot be copied to another process. Send its state_dict().")
+
+    def _move_to(self, opened: pb.OpenLoaderResponse) -> None:
+        self._place = Place(self.job_id, opened.place.step, opened.place.history_hash)
+        self._revision = opened.revision
+
+    def _reopen(self, step: int, history_hash: str) -> pb.OpenLoaderResponse:
+        request = pb.OpenLoaderRequest(
+            job_id=self.job_id,
+            rank=self.rank,
+            world_size=self.world_size,
+            step=step,
+            history_hash=history_hash,
+        )
+        opened: pb.OpenLoaderResponse = self._connection.call("OpenLoader", request)
+        return opened
+
+    def _report_done(self) -> Reporter | None:
+        workers = self._workers
+        if workers.reporter:
+            workers.reporter.done_before(self._place)
+        elif self._auto_commit:
+            workers.reporter = Reporter(
+                self._connection, self._place, self.rank, self.world_size, self._revision
+            )
+        return workers.reporter
+
+    def _check_open(self) -> None:
+        self._connection.check()
+        if not self._finalizer.alive:
+            raise MixfeedError("The loader is closed.")

@@ -1,0 +1,140 @@
+"""Streams a rank's batches on a background thread, and reconnects where it left off."""
+
+import queue
+import threading
+from collections import deque
+from typing import Any, NamedTuple
+
+import grpc
+
+from mixfeed.batch import Batch
+from mixfeed.connection import Connection, translated
+from mixfeed.errors import MixfeedError, StateMismatch, Unavailable
+from mixfeed.patience import pause_after
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
+
+_SLOW_SECONDS = 10  # a silent wait this long is worth a log line
+_POLL_SECONDS = 0.2
+
+
+class Place(NamedTuple):
+    """Where a reader stands: its next step, and the hash of the history before that."""
+
+    job_id: str
+    step: int
+    history_hash: str
+
+    def message(self) -> pb.Place:
+        return pb.Place(job_id=self.job_id, step=self.step, history_hash=self.history_hash)
+
+
+class Prefetcher:
+    """The thread never gives up on an absent server. Only a trainer that is waiting does."""
+
+    def __init__(
+        self, connection: Connection, start: Place, rank: int, world_size: int, depth: int
+    ) -> None:
+        self._connection, self._rank, self._world_size = connection, rank, world_size
+        self._depth = depth
+        self._changed = threading.Condition()
+        self._ready: deque[tuple[Batch, Place]] = deque()
+        self._received = start
+        self._until_step = start.step + max(depth, 1)
+        self._requests: queue.SimpleQueue[pb.StreamBatchesRequest | None] = queue.SimpleQueue()
+        self._call: Any = None
+        self._outage = ""
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="mixfeed-prefetch", daemon=True)
+        self._thread.start()
+
+    def take(self) -> tuple[Batch, Place]:
+        """Return the next batch, and the place after it."""
+        with self._changed:
+            if not self._ready:
+                self._ask(self._received.step + 1)
+                self._wait()
+            batch, place = self._ready.popleft()
+            # Asking for half a window at a time lets the server seal and send in bulk.
+            if self._until_step - place.step <= self._depth // 2:
+                self._ask(place.step + self._depth)
+            return batch, place
+
+    def stop(self) -> None:
+        with self._changed:
+            self._error = self._error or MixfeedError("The loader is closed.")
+            self._ready.clear()
+            if self._call:
+                self._call.cancel()
+            self._changed.notify_all()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _ask(self, until_step: int) -> None:
+        if until_step > self._until_step:
+            self._until_step = until_step
+            self._requests.put(pb.StreamBatchesRequest(until_step=until_step))
+
+    def _wait(self) -> None:
+        patience = self._connection.patience()
+        while not self._changed.wait_for(lambda: self._ready or self._error, _POLL_SECONDS):
+            is_slow = self._connection.timeout - patience.seconds_left > _SLOW_SECONDS
+            if self._outage or is_slow or patience.seconds_left <= 0:
+                patience.endure(self._outage or f"step {self._received.step} has not come")
+        if self._error and not self._ready:
+            raise self._error
+        patience.renew()
+
+    def _run(self) -> None:
+        failures = 0
+        while not self._error:
+            step = self._received.step
+            try:
+                self._stream()
+            except Unavailable as error:
+                failures = failures + 1 if step == self._received.step else 0
+                with self._changed:
+                    self._outage = str(error)
+                    self._changed.wait_for(lambda: self._error, pause_after(failures))
+            except Exception as error:
+                with self._changed:
+                    self._error = self._error or error
+                    self._changed.notify_all()
+
+    def _stream(self) -> None:
+        with self._changed:
+            if self._error:
+                return
+            self._connection.check()
+            requests = self._requests = queue.SimpleQueue()
+            requests.put(
+                pb.StreamBatchesRequest(
+                    start=self._received.message(),
+                    rank=self._rank,
+                    world_size=self._world_size,
+                    until_step=self._until_step,
+                )
+            )
+            call = self._call = self._connection.stub.StreamBatches(iter(requests.get, None))
+        try:
+            for response in call:
+                self._receive(response)
+        except grpc.RpcError as error:
+            raise translated(error) from None
+        finally:
+            requests.put(None)
+            call.cancel()
+        raise Unavailable("the server ended the stream")
+
+    def _receive(self, response: pb.StreamBatchesResponse) -> None:
+        arrived, place = [], self._received
+        for message in response.batches:
+            if message.step != place.step:
+                raise StateMismatch(f"The server sent step {message.step} for step {place.step}.")
+            place = Place(place.job_id, place.step + 1, message.next_history_hash)
+            arrived.append((Batch(message), place))
+        with self._changed:
+            if not self._error:
+                self._ready.extend(arrived)
+                self._received, self._outage = place, ""
+                self._changed.notify_all()

@@ -1,0 +1,125 @@
+"""Tells the server how far a rank has trained, on a background thread so that it never waits."""
+
+import logging
+import threading
+from typing import Any
+
+import grpc
+
+from mixfeed.connection import Connection, translated
+from mixfeed.errors import MixfeedError, Unavailable
+from mixfeed.patience import Patience, pause_after
+from mixfeed.prefetcher import Place
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
+
+_log = logging.getLogger("mixfeed")
+
+_INTERVAL_SECONDS = 0.2  # steps that finish sooner share one report
+_ATTEMPT_SECONDS = 30
+
+
+class Reporter:
+    """Reports for one unbroken run of steps. A loader that jumps starts another reporter."""
+
+    def __init__(
+        self, connection: Connection, start: Place, rank: int, world_size: int, revision: int
+    ) -> None:
+        self._connection, self._rank, self._world_size = connection, rank, world_size
+        self._changed = threading.Condition()
+        self._done = start
+        self._reported: Place | None = None
+        self._revision, self._ticket = revision, 0
+        self._call: Any = None
+        self._outage = ""
+        self._is_stopped = self._is_urgent = False
+        self._thread = threading.Thread(target=self._run, name="mixfeed-report", daemon=True)
+        self._thread.start()
+
+    def done_before(self, place: Place) -> None:
+        with self._changed:
+            was_idle, self._done = self._done == self._reported, place
+            if was_idle:
+                self._changed.notify_all()
+
+    def flush(self, patience: Patience) -> None:
+        """Wait until the server has all that is done. Raises Unavailable if patience runs out."""
+        with self._changed:
+            self._is_urgent = True
+            self._changed.notify_all()
+            try:
+                while not self._changed.wait_for(self._has_nothing_to_send, 0.2):
+                    patience.endure(self._outage or "no answer")
+            finally:
+                self._is_urgent = False
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopped = True
+            if self._call:
+                self._call.cancel()
+            self._changed.notify_all()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _has_nothing_to_send(self) -> bool:
+        return self._is_stopped or self._done == self._reported
+
+    def _run(self) -> None:
+        failures = 0
+        while not self._is_stopped:
+            try:
+                self._report()
+                failures = 0
+            except grpc.FutureCancelledError:
+                return
+            except Unavailable as error:
+                failures += 1
+                with self._changed:
+                    self._outage = str(error)
+                    self._changed.wait_for(lambda: self._is_stopped, pause_after(failures))
+            except MixfeedError as error:
+                self._give_up(str(error))
+
+    def _report(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_stopped or self._done != self._reported)
+            if self._is_stopped:
+                return
+            self._connection.check()
+            place = self._done
+            request = pb.ReportProgressRequest(
+                place=place.message(),
+                rank=self._rank,
+                world_size=self._world_size,
+                ticket=self._ticket,
+                seen_revision=self._revision,
+            )
+            self._call = self._connection.stub.ReportProgress.future(request, _ATTEMPT_SECONDS)
+        try:
+            answer = self._call.result()
+        except grpc.RpcError as error:
+            raise translated(error) from None
+
+        self._revision, self._ticket, self._outage = answer.revision, answer.ticket, ""
+        if answer.outcome == pb.CursorWrite.OUTCOME_SUPERSEDED:
+            self._give_up(
+                "A later loader has taken over. Where processes share a rank that is expected: "
+                "give all but one auto_commit=False."
+            )
+        elif answer.outcome == pb.CursorWrite.OUTCOME_ACCEPTED:
+            with self._changed:
+                self._reported = place
+                self._changed.notify_all()
+                self._changed.wait_for(self._must_hurry, _INTERVAL_SECONDS)
+
+    def _must_hurry(self) -> bool:
+        return self._is_stopped or (self._is_urgent and self._done != self._reported)
+
+    def _give_up(self, cause: str) -> None:
+        if not self._is_stopped:
+            job_id = self._done.job_id
+            _log.warning(
+                "Rank %d no longer moves the cursor of job %r. %s", self._rank, job_id, cause
+            )
+        self.stop()

@@ -1,0 +1,1 @@
+"""The mixfeed wire protocol: the .proto file and its generated stubs."""
