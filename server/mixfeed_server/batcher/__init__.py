@@ -1,0 +1,1 @@
+"""DataBatcher: the server's schedules over a user's own iterators, in process."""
