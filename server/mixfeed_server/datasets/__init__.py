@@ -1,0 +1,1 @@
+"""Datasets: finding files, describing them once, and reading samples from them ever after."""

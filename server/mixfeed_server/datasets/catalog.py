@@ -1,0 +1,145 @@
+"""The registry of datasets, and of which jobs use them.
+
+All of it is in one space of the store, so "a dataset in use cannot be removed" holds across
+servers: a job is entered only if its datasets are still there, and a dataset is removed only if
+no job was entered since its users were looked up.
+"""
+
+from collections.abc import Collection, Mapping
+
+import msgspec
+
+from mixfeed import checks
+from mixfeed.errors import AlreadyExists, DatasetInUse, NotFound
+from mixfeed_server.datasets.description import Dataset, Files
+from mixfeed_server.mix import differences
+from mixfeed_server.store.interface import Store
+from mixfeed_server.store.values import Value, decode, encode
+
+_SPACE = "catalog"
+_DATASET, _FILES, _JOB, _USES, _LAST_ENTRY = "dataset/", "files/", "job/", "uses/", "last-entry"
+
+
+class _JobEntry(Value, frozen=True):
+    uid: str
+
+
+class _Uses(Value, frozen=True):
+    datasets: tuple[str, ...]
+
+
+class Catalog:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def datasets(self, names: Collection[str]) -> dict[str, Dataset]:
+        values = self._store.read(_SPACE, [_DATASET + name for name in names])
+        return {name: self._dataset(name, raw) for name, raw in zip(names, values, strict=True)}
+
+    def all_datasets(self) -> list[Dataset]:
+        return [self._dataset(name, raw) for name, raw in self._read_all(_DATASET).items()]
+
+    def dataset_with_files(self, name: str) -> tuple[Dataset, Files]:
+        raw, raw_files = self._store.read(_SPACE, [_DATASET + name, _FILES + name])
+        return self._dataset(name, raw), decode(raw_files or b"", Files, f"dataset {name!r}")
+
+    def files_if_any(self, name: str) -> Files | None:
+        (raw,) = self._store.read(_SPACE, [_FILES + name])
+        return decode(raw, Files, f"dataset {name!r}") if raw else None
+
+    def add_dataset(self, dataset: Dataset, files: Files) -> None:
+        """Record a dataset. If it is there with the same contents, only its paths change."""
+        key, files_key = _DATASET + dataset.name, _FILES + dataset.name
+        changes = {key: encode(dataset), files_key: encode(files)}
+        while True:
+            raw, raw_files = self._store.read(_SPACE, [key, files_key])
+            if raw and raw_files:
+                old = self._dataset(dataset.name, raw)
+                if old.fingerprint != dataset.fingerprint:
+                    old_files = decode(raw_files, Files, f"dataset {dataset.name!r}")
+                    raise _other_contents(dataset.name, old_files, files)
+                if raw_files == changes[files_key]:
+                    return
+            if self._store.swap(_SPACE, {key: raw}, changes):
+                return
+
+    def remove_dataset(self, name: str, fingerprint: str = "") -> None:
+        """With a fingerprint, succeed also if that dataset is already gone."""
+        key = _DATASET + name
+        while True:
+            raw, last_entry = self._store.read(_SPACE, [key, _LAST_ENTRY])
+            if fingerprint and (raw is None or self._dataset(name, raw).fingerprint != fingerprint):
+                return
+            self._dataset(name, raw)
+            if users := self._users_of(name):
+                raise DatasetInUse(
+                    f"Dataset {name!r} is used by job {checks.listed(map(repr, users))}. "
+                    "Delete the job first."
+                )
+            expected = {key: raw, _LAST_ENTRY: last_entry}
+            if self._store.swap(_SPACE, expected, {key: None, _FILES + name: None}):
+                return
+
+    def job_ids(self) -> list[str]:
+        return self._names(_JOB)
+
+    def job_uid(self, job_id: str) -> str | None:
+        (raw,) = self._store.read(_SPACE, [_JOB + job_id])
+        return decode(raw, _JobEntry, f"job {job_id!r}").uid if raw else None
+
+    def enter_job(self, job_id: str, uid: str, fingerprints: Mapping[str, str]) -> bool:
+        """Return False if the name is taken, or if a dataset is no longer the one expected."""
+        keys = [_DATASET + name for name in fingerprints]
+        values = self._store.read(_SPACE, keys)
+        for (name, fingerprint), raw in zip(fingerprints.items(), values, strict=True):
+            if raw is None or self._dataset(name, raw).fingerprint != fingerprint:
+                return False
+        return self._store.swap(
+            _SPACE,
+            {_JOB + job_id: None, **dict(zip(keys, values, strict=True))},
+            {
+                _JOB + job_id: encode(_JobEntry(uid=uid)),
+                _USES + job_id: encode(_Uses(datasets=tuple(fingerprints))),
+                _LAST_ENTRY: encode(_JobEntry(uid=uid)),
+            },
+        )
+
+    def remove_job(self, job_id: str, uid: str) -> bool:
+        """Return False if the name does not belong to that job."""
+        key = _JOB + job_id
+        (raw,) = self._store.read(_SPACE, [key])
+        if raw is None or decode(raw, _JobEntry, f"job {job_id!r}").uid != uid:
+            return False
+        return self._store.swap(_SPACE, {key: raw}, {key: None, _USES + job_id: None})
+
+    def _dataset(self, name: str, raw: bytes | None) -> Dataset:
+        if raw is None:
+            hint = checks.suggestion(name, self._names(_DATASET), "Datasets")
+            raise NotFound(f"There is no dataset {checks.show(name)}. {hint}")
+        return decode(raw, Dataset, f"dataset {name!r}")
+
+    def _users_of(self, name: str) -> list[str]:
+        uses = self._read_all(_USES).items()
+        return [job for job, raw in uses if name in decode(raw, _Uses, f"job {job!r}").datasets]
+
+    def _names(self, prefix: str) -> list[str]:
+        return [key.removeprefix(prefix) for key in self._store.keys(_SPACE, prefix)]
+
+    def _read_all(self, prefix: str) -> dict[str, bytes]:
+        names = self._names(prefix)
+        values = self._store.read(_SPACE, [prefix + name for name in names])
+        return {name: raw for name, raw in zip(names, values, strict=True) if raw}
+
+
+def _other_contents(name: str, old: Files, new: Files) -> AlreadyExists:
+    def summary(files: Files) -> dict[str, object]:
+        return {
+            **msgspec.structs.asdict(files.options),
+            "file": {f.path: f"{f.size:,} items, digest {f.digest[:12]}" for f in files.files},
+        }
+
+    difference = differences(summary(old), summary(new), "in the registry", "now")
+    return AlreadyExists(
+        f"Dataset {name!r} exists with other contents: {difference or 'its index files differ'}. "
+        "Datasets never change: choose a new name, or remove the old dataset first."
+    )

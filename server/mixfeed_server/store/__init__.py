@@ -1,0 +1,1 @@
+"""Where datasets and jobs are kept: opaque values behind compare-and-set."""

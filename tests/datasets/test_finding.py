@@ -1,0 +1,105 @@
+import os
+
+import pytest
+
+from mixfeed import BadData, InvalidArgument, PermissionDenied
+from mixfeed_server.datasets.finding import find_files
+from mixfeed_server.datasets.roots import DataRoots
+from tests.datasets.reading import add, read_all
+from tests.support.data import write
+
+FILES = ["B.jsonl", "a.jsonl", "sub/10.jsonl", "sub/9.jsonl", "sub/deep/c.jsonl", "x[1].jsonl"]
+STRAYS = ["_SUCCESS", ".hidden.jsonl", ".git/config", "README.md", "sub/.a.crc", "sub/_temporary/0"]
+
+
+@pytest.fixture
+def find(data):
+    for name in FILES + STRAYS:
+        write(data / name, b"{}\n")
+
+    def find(*patterns, working_directory=""):
+        found = find_files(DataRoots([data]), [str(each) for each in patterns], working_directory)
+        return [os.path.relpath(path, data) for path in found]
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("patterns", "expected"),
+    [
+        (["."], FILES),
+        (["*"], FILES),
+        (["**"], FILES),
+        (["**/*.jsonl"], FILES),
+        (["sub/*.jsonl"], FILES[2:4]),
+        (["s?b/deep/", "a.jsonl", "./sub/../a.jsonl"], ["a.jsonl", "sub/deep/c.jsonl"]),
+        (["x[1].jsonl"], ["x[1].jsonl"]),
+        ([".hidden.jsonl"], [".hidden.jsonl"]),
+    ],
+)
+def test_files_folders_and_globs(find, data, patterns, expected):
+    assert find(*patterns) == expected
+    assert find(*(f"{data}/{pattern}" for pattern in patterns)) == expected
+
+
+@pytest.mark.parametrize("pattern", ["*.parquet", "missing.jsonl", "missing/*", "empty"])
+def test_a_pattern_that_matches_nothing(find, data, pattern):
+    (data / "empty").mkdir()
+    with pytest.raises(InvalidArgument, match="matches no data file"):
+        find("a.jsonl", pattern)
+
+
+def test_relative_paths_are_found_from_the_callers_folder_too(find, data):
+    assert find("data/a.jsonl", working_directory=str(data.parent)) == ["a.jsonl"]
+    assert find("a.jsonl", working_directory="/elsewhere") == ["a.jsonl"]
+    with pytest.raises(InvalidArgument, match="could mean"):
+        find("*.jsonl", working_directory=str(data / "sub"))
+
+
+def test_links_inside_the_root_repeat_no_file(find, data):
+    (data / "sub/loop").symlink_to(data)
+    (data / "twin.jsonl").symlink_to(data / "a.jsonl")
+    assert find(data) == find("**/*.jsonl") == FILES
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{outside}/a.jsonl",
+        "{outside}/missing",
+        "../data-2/a.jsonl",
+        "../*/a.jsonl",
+        "file-link.jsonl",
+        "folder-link/a.jsonl",
+        "folder-*/*",
+        "**/a.jsonl",
+        ".",
+    ],
+)
+def test_nothing_outside_the_roots_is_read(find, data, pattern):
+    outside = write(data.parent / "data-2/a.jsonl", b"{}\n").parent
+    (data / "file-link.jsonl").symlink_to(outside / "a.jsonl")
+    (data / "folder-link").symlink_to(outside)
+    with pytest.raises(PermissionDenied, match="outside the server's data roots"):
+        find(pattern.format(outside=outside))
+
+
+def test_a_file_that_becomes_a_link_out_of_the_roots(library, data):
+    path = write(data / "a.jsonl", b"{}\n")
+    dataset = add(library, path)
+    path.symlink_to(path.rename(data.parent / "a.jsonl"))
+    with pytest.raises(PermissionDenied):
+        read_all(library, dataset)
+
+
+def test_what_is_not_a_readable_file(library, data):
+    os.mkfifo(data / "pipe.jsonl")
+    (data / "dangling.jsonl").symlink_to(data / "gone")
+    write(data / "folder/picture.png", b"\x89PNG")
+    for name, message in [
+        ("pipe.jsonl", "Not a regular file"),
+        ("dangling.jsonl", "No such file"),
+        ("folder", r"picture\.png' is of no known format"),
+    ]:
+        with pytest.raises(BadData, match=message):
+            add(library, data / name)

@@ -1,0 +1,76 @@
+import codecs
+import json
+import math
+import random
+
+import pytest
+
+from mixfeed import BadData
+from mixfeed_server.datasets.formats import jsonl as jsonl_format
+from tests.datasets.reading import add, contents
+from tests.support.data import jsonl, public_files, rows, write, write_jsonl
+
+RECORDS = [{"text": "é\u2028\x85"}, [1, None], "text", 10**30]
+CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS).encode()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        codecs.BOM_UTF8 + CLEAN,
+        CLEAN.replace(b"\n", b"\n" + codecs.BOM_UTF8),
+        CLEAN.replace(b"\n", b"\r\n"),
+        b"\n \n" + CLEAN.replace(b"\n", b" \n\r\n\t"),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a b.JSONL", "a.json", "no-extension"])
+def test_files_as_people_save_them(library, data, saved, name):
+    assert contents(library, write(data / name, saved)) == RECORDS
+
+
+def test_what_pythons_json_writes_is_read(library, data):
+    path = write_jsonl(data / "a.jsonl", [{"nan": math.nan, "inf": math.inf, "half": "\ud83d"}])
+    (record,) = contents(library, path)
+    assert math.isnan(record.pop("nan"))
+    assert record == {"inf": math.inf, "half": "\ud83d"}
+
+
+def test_lines_across_read_boundaries(library, data):
+    rng = random.Random(0)
+    records = ["x" * rng.choice([0, 9, 2**20 - 3, 2**20 - 2, 2_500_000]) for _ in range(16)]
+    assert contents(library, write_jsonl(data / "a.jsonl", records)) == records
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "message"),
+    [
+        ("a.jsonl", b'{"a": 1}\n\n{"a": \n{}\n', r"a\.jsonl' line 3 is not valid JSON"),
+        ("a.jsonl", b'{"a": 1}\n{"a": "cut', "line 2 is not valid JSON: Unterminated string"),
+        ("a.jsonl", b"{} {}\n", "line 1 is not valid JSON: Extra data at column 4"),
+        ("a.jsonl", b"{}\r{}\r", "line 1 is not valid JSON"),
+        ("a.jsonl", b'{}\n"caf\xe9"\n', "line 2 is not valid UTF-8"),
+        ("a.jsonl", b"[" * 100_000, "line 1 nests too deeply"),
+        ("a.jsonl", jsonl(rows("a", 90_000)) + b"?", "line 90001 is not valid JSON"),
+    ],
+    ids=range(7),
+)
+def test_a_broken_file_is_refused_with_the_place(library, data, tmp_path, name, saved, message):
+    with pytest.raises(BadData, match=message):
+        add(library, write(data / name, saved))
+    assert library.catalog.all_datasets() == []
+    assert list((tmp_path / "cache").iterdir()) == []
+
+
+def test_an_endless_line_is_refused(library, data, monkeypatch):
+    monkeypatch.setattr(jsonl_format, "MAX_RECORD_BYTES", 2**21)
+    with pytest.raises(BadData, match="line 2 is longer than 2 MiB"):
+        add(library, write_jsonl(data / "a.jsonl", [1, "x" * 2**22]))
+
+
+def test_public_gsm8k(library, data):
+    saved = (public_files() / "jsonl/gsm8k-test.jsonl").read_bytes()
+    records = contents(library, write(data / "gsm8k.jsonl", saved))
+    assert len(records) == 1319
+    assert records == [json.loads(line) for line in saved.splitlines()]

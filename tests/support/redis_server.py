@@ -1,0 +1,96 @@
+"""A real Redis with its append-only file on, which can be killed and started again."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import redis
+
+from tests.support.processes import free_port, wait_until
+
+IMAGE = os.environ.get("TEST_REDIS_IMAGE", "redis:7")
+CONDA_PREFIX = Path(__file__).parents[2] / ".venv" / "redis"
+_DURABLE = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
+
+
+def executable():
+    return shutil.which("redis-server") or shutil.which("redis-server", path=CONDA_PREFIX / "bin")
+
+
+@functools.cache
+def image_is_at_hand():
+    # In a process of its own, because the docker package leaks a socket when there is no engine.
+    probe = "import docker, sys; docker.from_env(timeout=10).images.get(sys.argv[1])"
+    return not subprocess.run([sys.executable, "-c", probe, IMAGE], capture_output=True).returncode
+
+
+def real_redis(folder, flags=()):
+    kind = RedisContainer if image_is_at_hand() else RedisProcess
+    return kind(folder, [*_DURABLE, *flags])
+
+
+class _Redis:
+    def __init__(self, folder, flags):
+        self.folder, self.flags, self.port = folder, flags, free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+
+    def connect(self):
+        return redis.Redis.from_url(self.url, protocol=2, socket_timeout=5)
+
+    def start(self):
+        self._launch()
+        wait_until(self._answers)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def _answers(self):
+        try:
+            with self.connect() as connection:
+                return connection.ping()
+        except redis.AuthenticationError:
+            return True
+        except redis.RedisError:
+            return False
+
+
+class RedisProcess(_Redis):
+    def _launch(self):
+        assert executable(), "There is no redis-server. `make test` installs one."
+        self.folder.mkdir(exist_ok=True)
+        command = [executable(), "--bind", "127.0.0.1", "--port", str(self.port), *self.flags]
+        self._process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+class RedisContainer(_Redis):
+    _container = None
+
+    def _launch(self):
+        from testcontainers.core.container import DockerContainer
+
+        if self._container:
+            self._container.get_wrapped_container().start()
+            return
+        container = DockerContainer(IMAGE)
+        container.with_command(["redis-server", "--protected-mode", "no", *self.flags])
+        # A fixed port, because the server under test must find Redis again after a restart.
+        container.ports[6379] = ("127.0.0.1", self.port)
+        self._container = container.start()
+
+    def kill(self):
+        self._container.get_wrapped_container().kill()
+        self._container.get_wrapped_container().wait()
+
+    def __exit__(self, *exception):
+        self._container.stop()
