@@ -1,0 +1,138 @@
+"""Creates, finds and deletes jobs, and keeps the open ones in step with the store."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from mixfeed import checks
+from mixfeed.errors import AlreadyExists, NotFound, StateMismatch, Unavailable
+from mixfeed_server import mix
+from mixfeed_server.datasets.library import Library
+from mixfeed_server.jobs import spec as specs
+from mixfeed_server.jobs.cursor import StoredCursor
+from mixfeed_server.jobs.job import Job
+from mixfeed_server.jobs.marks import as_marks
+from mixfeed_server.jobs.stored import CURSOR, HEAD, RECIPE, Head, JobGone, JobSpace
+from mixfeed_server.lru import Lru
+from mixfeed_server.store.interface import Store
+
+_REREAD_SECONDS = 1.0
+_MOST_OPEN = 512
+
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class _Slot:
+    """What this server knows of one job name."""
+
+    job: Job | None = None
+    checked_at: float = 0.0
+    store_is_down: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Directory:
+    def __init__(self, store: Store, library: Library) -> None:
+        self._store, self._library, self._catalog = store, library, library.catalog
+        self._slots: Lru[str, _Slot] = Lru(_MOST_OPEN)
+
+    def create(self, job_id: str, request: specs.Request, world_size: int | None = None) -> Job:
+        checks.name("job_id", job_id)
+        names = specs.dataset_names(request)
+        while True:
+            recipe = specs.make_recipe(request, self._catalog.datasets(names))
+            first_size = 1 if world_size is None else world_size
+            specs.check_world_size(job_id, recipe.spec, first_size)
+            if self._catalog.job_uid(job_id) or self._enter(job_id, recipe, first_size):
+                break
+        job = self.fresh(job_id)
+        if difference := specs.spec_differences(job.recipe.spec, recipe.spec):
+            raise AlreadyExists(
+                f"Job {job_id!r} exists with another spec: {difference}. "
+                "Choose a new name, or delete the old job first."
+            )
+        if world_size is not None:
+            job.set_world_size(world_size)
+        return job
+
+    def delete(self, job_id: str, uid: str = "") -> None:
+        """With a uid, succeed also if that job is already gone."""
+        uid = uid or self._uid(job_id)
+        if self._catalog.remove_job(job_id, uid):
+            JobSpace(self._store, job_id, uid).drop()
+        self._slots.discard(job_id)
+
+    def job_ids(self) -> list[str]:
+        return self._catalog.job_ids()
+
+    def fresh(self, job_id: str) -> Job:
+        """Return the job as the store has it now."""
+        slot = self._slots.get(job_id) or self._slots.setdefault(job_id, _Slot())
+        with slot.lock:
+            return self._reread(job_id, slot)
+
+    def with_job(self, job_id: str, action: Callable[[Job], _Result]) -> _Result:
+        """Act on the cached job, and once more on a fresh one if that proves out of date."""
+        try:
+            return action(self._cached(job_id))
+        except (JobGone, StateMismatch):
+            return action(self.fresh(job_id))
+
+    def _cached(self, job_id: str) -> Job:
+        """Return a job that is at most a second old, or any age while the store is down."""
+        slot = self._slots.get(job_id)
+        if slot is None or (job := slot.job) is None:
+            return self.fresh(job_id)
+        if time.monotonic() - slot.checked_at < _REREAD_SECONDS:
+            return job
+        # While the store is down, one caller waits for it and the others go on.
+        if not slot.lock.acquire(blocking=not slot.store_is_down):
+            return job
+        try:
+            if slot.job and time.monotonic() - slot.checked_at < _REREAD_SECONDS:
+                return slot.job
+            return self._reread(job_id, slot)
+        except Unavailable:
+            slot.store_is_down, slot.checked_at = True, time.monotonic()
+            return job
+        finally:
+            slot.lock.release()
+
+    def _reread(self, job_id: str, slot: _Slot) -> Job:
+        started = time.monotonic()
+        try:
+            uid = self._uid(job_id)
+            if slot.job and slot.job.uid == uid:
+                slot.job.reread_head()
+            else:
+                slot.job = None
+                slot.job = Job(JobSpace(self._store, job_id, uid), self._library)
+        except NotFound:
+            slot.job = None
+            self._slots.discard(job_id)
+            raise
+        slot.checked_at, slot.store_is_down = started, False
+        return slot.job
+
+    def _uid(self, job_id: str) -> str:
+        if (uid := self._catalog.job_uid(checks.name("job_id", job_id))) is None:
+            hint = checks.suggestion(job_id, self._catalog.job_ids(), "Jobs")
+            raise NotFound(f"There is no job {job_id!r}. {hint}")
+        return uid
+
+    def _enter(self, job_id: str, recipe: specs.Recipe, world_size: int) -> bool:
+        """Fill a new space, then name it in the catalog: no one ever sees half a job."""
+        spec, space = recipe.spec, JobSpace(self._store, job_id, uuid.uuid4().hex)
+        phase = mix.first_phase(spec.schedule, spec.weights, spec.seed).advance(spec.offset)
+        head = Head(uid=space.uid, world_size=world_size)
+        marks = as_marks(phase) if phase.start else {}
+        space.swap(HEAD, None, {RECIPE: recipe, HEAD: head, CURSOR: StoredCursor(), **marks})
+        fingerprints = {each.name: each.fingerprint for each in recipe.datasets}
+        if self._catalog.enter_job(job_id, space.uid, fingerprints):
+            return True
+        space.drop()
+        return False

@@ -1,0 +1,82 @@
+"""The `mixfeed-server` command."""
+
+import asyncio
+import ctypes
+import logging
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from mixfeed.errors import InvalidArgument, MixfeedError, Unavailable
+from mixfeed_server.datasets.cache import Cache
+from mixfeed_server.datasets.catalog import Catalog
+from mixfeed_server.datasets.library import Library
+from mixfeed_server.datasets.roots import DataRoots
+from mixfeed_server.jobs.directory import Directory
+from mixfeed_server.options import ServerOptions, parse_options
+from mixfeed_server.rpc.server import serve
+from mixfeed_server.store.interface import Store
+from mixfeed_server.store.sqlite import SqliteStore
+
+_log = logging.getLogger(__name__)
+
+_STORE_WAIT_SECONDS = 3  # enough for a Redis that was started at the same moment
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _run(parse_options(arguments))
+    except MixfeedError as error:
+        print(f"mixfeed-server: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _run(options: ServerOptions) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("mixfeed_server").setLevel(options.log_level.upper())
+    options.listen.check(options.insecure)
+    roots = DataRoots(options.data_roots)
+    try:
+        cache = Cache(options.state_dir / "cache")
+    except OSError as error:
+        raise InvalidArgument(
+            f"Cannot use the state folder {str(options.state_dir)!r}: {error.strerror}. "
+            "Choose another --state-dir."
+        ) from None
+    _keep_freed_memory()
+    with closing(_open_store(options)) as store:
+        _log.info("Data roots: %s. State folder: %r.", roots, str(options.state_dir))
+        library = Library(Catalog(store), roots, cache)
+        asyncio.run(serve(options.listen, library, Directory(store, library)))
+
+
+def _open_store(options: ServerOptions) -> Store:
+    if not options.store:
+        return SqliteStore(options.state_dir / "mixfeed.sqlite")
+    try:
+        from mixfeed_server.store.redis import RedisStore
+    except ModuleNotFoundError:
+        raise InvalidArgument("--store needs mixfeed installed with its [server] extra.") from None
+    store, deadline = RedisStore(options.store), time.monotonic() + _STORE_WAIT_SECONDS
+    while True:
+        try:
+            store.check()
+        except Unavailable:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+        else:
+            return store
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns each large buffer to the kernel, and faults the next one in."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError, OSError):  # another C library
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**26)
+        libc.mallopt(mmap_threshold, 2**25)

@@ -1,0 +1,115 @@
+"""Converts between protobuf messages and the server's own types."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mixfeed.batch import digest_of
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
+from mixfeed_server.datasets.description import Dataset, File
+from mixfeed_server.jobs.cursor import Answer
+from mixfeed_server.jobs.job import Batches, Job
+from mixfeed_server.jobs.spec import Request
+
+
+def optional(message: Any, field: str) -> int | None:
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def dataset_message(dataset: Dataset, files: Iterable[File] = ()) -> pb.Dataset:
+    return pb.Dataset(
+        name=dataset.name,
+        kind=dataset.kind,
+        size=dataset.size,
+        dtype=dataset.dtype,
+        fingerprint=dataset.fingerprint,
+        formats=dataset.formats,
+        file_count=dataset.file_count,
+        byte_count=dataset.byte_count,
+        files=[
+            pb.DatasetFile(
+                path=file.path,
+                format=file.format,
+                size=file.size,
+                byte_count=file.stamp.byte_count,
+                digest=file.digest,
+            )
+            for file in files
+        ],
+    )
+
+
+def job_request(spec: pb.JobSpec) -> Request:
+    return Request(
+        weights=dict(spec.weights),
+        global_batch_size=spec.global_batch_size,
+        seed=spec.seed,
+        schedule=spec.schedule or Request.schedule,
+        shuffle=spec.shuffle or Request.shuffle,
+        offset=spec.offset,
+        seq_len=optional(spec, "seq_len"),
+        overlap=spec.overlap,
+        on_exhausted=spec.on_exhausted or Request.on_exhausted,
+        seal_ahead=spec.seal_ahead,
+    )
+
+
+def job_message(job: Job) -> pb.Job:
+    spec = job.recipe.spec
+    spec_fields = msgspec.structs.asdict(spec)
+    spec_fields["weights"] = {name: str(weight) for name, weight in spec.weights.items()}
+    return pb.Job(
+        job_id=job.job_id,
+        uid=job.uid,
+        spec=pb.JobSpec(**spec_fields),
+        world_size=job.head.world_size,
+        cursor=job.read_cursor().step,
+        seal=job.head.seal,
+        order_version=job.recipe.order_version,
+        datasets=[
+            pb.JobDataset(
+                name=each.name,
+                fingerprint=each.fingerprint,
+                weight=spec.weights[each.name],
+                samples=each.samples,
+                shuffle=each.shuffle,
+            )
+            for each in job.recipe.datasets
+        ],
+    )
+
+
+def cursor_message(answer: Answer) -> pb.CursorWrite:
+    outcome = pb.CursorWrite.Outcome.Value(f"OUTCOME_{answer.outcome.name}")
+    return pb.CursorWrite(outcome=outcome, revision=answer.revision, ticket=answer.ticket)
+
+
+def batch_fields(batches: Batches) -> Iterator[dict[str, Any]]:
+    """Yield each Batch's fields, to be built in place: nesting a message copies it."""
+    job, plan = batches.job, batches.plan
+    for row, (step, samples) in enumerate(zip(batches.steps, batches.samples, strict=True)):
+        numbers = plan.datasets[row].tolist()
+        places = {number: place for place, number in enumerate(dict.fromkeys(numbers))}
+        data, ends = b"".join(samples), _packed(itertools.accumulate(map(len, samples)), "<i8")
+        yield {
+            "step": step,
+            "rank": batches.rank,
+            "world_size": batches.world_size,
+            "position": job.slicing.positions(step, batches.rank, batches.world_size).start,
+            "next_history_hash": job.history_hash(step + 1),
+            "dataset_names": [job.recipe.datasets[number].name for number in places],
+            "datasets": _packed(map(places.__getitem__, numbers), "<u4"),
+            "epochs": plan.epochs[row].astype("<i8").tobytes(),
+            "indices": plan.indices[row].astype("<i8").tobytes(),
+            "data": data,
+            "ends": ends,
+            "dtype": job.dtype,
+            "digest": digest_of(job.dtype, ends, data),
+        }
+
+
+def _packed(numbers: Iterable[int], dtype: str) -> bytes:
+    return np.fromiter(numbers, dtype).tobytes()

@@ -1,0 +1,54 @@
+"""Listens, serves, and drains when told to stop."""
+
+import asyncio
+import logging
+import signal
+from typing import Any
+
+import grpc
+
+from mixfeed.errors import InvalidArgument
+from mixfeed_proto.v1.mixfeed_pb2_grpc import add_MixfeedServicer_to_server
+from mixfeed_server.datasets.library import Library
+from mixfeed_server.jobs.directory import Directory
+from mixfeed_server.rpc.address import Address
+from mixfeed_server.rpc.service import Service
+
+_log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 10
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.max_receive_message_length", 2**25),
+    ("grpc.max_send_message_length", -1),
+    # Clients ping to notice a hung server, and the server pings to free dead clients' streams.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+]
+
+
+async def serve(address: Address, library: Library, jobs: Directory) -> None:
+    """Serve until SIGTERM or SIGINT, then let the calls in progress finish."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    server = grpc.aio.server(options=_OPTIONS)
+    service: Any = Service(library, jobs)
+    add_MixfeedServicer_to_server(service, server)
+    try:
+        port = server.add_insecure_port(str(address))
+    except RuntimeError:
+        raise InvalidArgument(f"Cannot listen on {address}. Choose another --listen.") from None
+    await server.start()
+    _log.info("Listening on %s", Address(address.host, port))
+
+    await stop.wait()
+    _log.info("Draining")
+    service.drain()
+    await server.stop(_DRAIN_SECONDS)
+    service.close()
+    _log.info("Stopped")

@@ -1,0 +1,40 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
+
+import mixfeed
+from mixfeed.errors import error_for
+from mixfeed_proto.v1 import mixfeed_pb2, mixfeed_pb2_grpc
+from mixfeed_server.rpc.status import CODES
+
+PROTO = Path(__file__).parents[1] / "proto" / "mixfeed_proto" / "v1" / "mixfeed.proto"
+
+
+def test_the_stubs_are_fresh(tmp_path):
+    """If this fails, run `make stubs`. Descriptors are compared, so any protoc will do here."""
+    flags = [f"--proto_path={PROTO.parents[2]}", f"--descriptor_set_out={tmp_path / 'set'}"]
+    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *flags, PROTO], check=True)
+    (fresh,) = FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
+    for message in fresh.message_type:
+        for field in (f for each in (message, *message.nested_type) for f in each.field):
+            field.ClearField("json_name")
+    assert FileDescriptorProto.FromString(mixfeed_pb2.DESCRIPTOR.serialized_pb) == fresh
+
+    methods = {name for name in vars(mixfeed_pb2_grpc.MixfeedServicer) if name[0].isupper()}
+    assert methods == {method.name for method in fresh.service[0].method}
+    typed = ast.parse(PROTO.with_name("mixfeed_pb2.pyi").read_text()).body
+    classes = {node.name for node in typed if isinstance(node, ast.ClassDef)}
+    assert classes >= {message.name for message in fresh.message_type}
+
+
+def test_every_reason_has_its_documented_code_and_a_public_error():
+    lines = [line.strip() for line in PROTO.read_text().splitlines()]
+    assert set(CODES) == set(mixfeed_pb2.Reason.keys())
+    for reason, number in mixfeed_pb2.Reason.items():
+        comment = lines[lines.index(f"{reason} = {number};") - 1]
+        assert comment.startswith(f"// {CODES[reason].name}:")
+        assert error_for(reason).reason == reason
+        assert error_for(reason).__name__ in mixfeed.__all__
