@@ -16,7 +16,7 @@ from tests.support.redis_server import real_redis
 
 WEIGHTS = {"a": 5, "b": 3, "c": 2}
 SAMPLES, SEQ_LEN, BATCH_SIZE = 100_000, 2048, 64
-ROUNDS, STEPS_PER_ROUND, SEEKS = 7, 3000, 200
+ROUNDS, STEPS_PER_ROUND, SEEKS = 7, 5000, 200
 
 
 def create_job(client, job):

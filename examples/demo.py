@@ -20,7 +20,7 @@ import numpy as np
 
 import mixfeed
 
-STEPS, KILL_AT, RANKS = 200, 100, 2
+STEPS, KILL_AT, RANKS = 1000, 500, 2
 JOBS = {
     "text": {"weights": {"code": 7, "help": 3}, "global_batch_size": 32},
     "bytes": {

@@ -1,12 +1,15 @@
 import ast
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
 import mixfeed
 from mixfeed.errors import error_for
+from mixfeed.wire import field_opening, take_field
 from mixfeed_proto.v1 import mixfeed_pb2, mixfeed_pb2_grpc
 from mixfeed_server.rpc.status import CODES
 
@@ -38,3 +41,17 @@ def test_every_reason_has_its_documented_code_and_a_public_error():
         assert comment.startswith(f"// {CODES[reason].name}:")
         assert error_for(reason).reason == reason
         assert error_for(reason).__name__ in mixfeed.__all__
+
+
+@pytest.mark.parametrize("length", [1, 127, 128, 2**14, 2**21 + 1])
+def test_our_wire_code_agrees_with_the_library(length):
+    data, number = random.Random(length).randbytes(length), mixfeed_pb2.Batch.DATA_FIELD_NUMBER
+    small = {"step": 2**62, "rank": -1, "dataset_names": ["a", "é"], "digest": "0"}
+    whole = mixfeed_pb2.Batch(data=data, **small)
+    appended = mixfeed_pb2.Batch(**small).SerializeToString() + field_opening(number, length) + data
+    assert mixfeed_pb2.Batch.FromString(appended) == whole
+
+    later_fields = b"\x79" + bytes(8) + b"\x7d" + bytes(4)  # a fixed64 and a fixed32
+    values, rest = take_field(memoryview(later_fields + whole.SerializeToString()), number)
+    assert values == [data]
+    assert rest == later_fields + mixfeed_pb2.Batch(**small).SerializeToString()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mixfeed.errors import InvalidArgument, Unavailable
 from mixfeed.records import decode_json
+from mixfeed.wire import take_field
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
 
@@ -21,19 +22,24 @@ class Batch:
         rank, world_size: Which share of the step it is.
         position: The first sample's place in the job's global stream.
         digest: A hash of the samples, in hexadecimal. Equal digests mean equal samples.
+        byte_count: The size of the samples.
         datasets: For each sample, its dataset's name.
         indices: For each sample, its index in its dataset.
         epochs: For each sample, how many passes over its dataset came before.
     """
 
-    def __init__(self, message: pb.Batch) -> None:
+    def __init__(self, serialised: memoryview) -> None:
+        data, rest = take_field(serialised, pb.Batch.DATA_FIELD_NUMBER)
+        message = pb.Batch.FromString(rest)
+        # The one copy: it can be written to, and does not keep its neighbours in memory.
+        self._data = bytearray(data[-1] if data else b"")
+        self.byte_count = len(self._data)
+        self._next_history_hash = message.next_history_hash
         self.step, self.rank, self.world_size = message.step, message.rank, message.world_size
         self.position, self.digest = message.position, message.digest
         self._names, self._dtype = list(message.dataset_names), message.dtype
-        # Each access to a bytes field copies it, so each is taken once.
-        self._data, self._ends = message.data, message.ends
         self._datasets, self._epochs = message.datasets, message.epochs
-        self._indices = message.indices
+        self._indices, self._ends = message.indices, message.ends
         if digest_of(self._dtype, self._ends, self._data) != self.digest:
             raise Unavailable(f"Step {self.step} was damaged on its way from the server.")
 
@@ -64,7 +70,7 @@ class Batch:
         if not self._dtype:
             raise _WrongKind("This batch holds records, not tokens. Use batch.records().")
         dtype = np.dtype(self._dtype).newbyteorder("<")
-        return np.frombuffer(self._data, dtype).reshape(len(self), -1).astype(self._dtype)
+        return np.frombuffer(self._data, dtype).reshape(len(self), -1)
 
     def records(self) -> list[Any]:
         """Return a record job's samples, decoded."""
@@ -78,7 +84,13 @@ class _WrongKind(InvalidArgument, AttributeError):
     """Lets `hasattr(batch, "tokens")` tell the two kinds of batch apart."""
 
 
-def digest_of(dtype: str, ends: bytes, data: bytes) -> str:
+def read_stream_response(serialised: bytes) -> list[tuple[Batch, str]]:
+    """Return each batch, with the history hash of the step after it."""
+    messages, _ = take_field(memoryview(serialised), pb.StreamBatchesResponse.BATCHES_FIELD_NUMBER)
+    return [(batch, batch._next_history_hash) for batch in map(Batch, messages)]
+
+
+def digest_of(dtype: str, ends: bytes, data: bytes | bytearray | memoryview) -> str:
     """Hash samples as mixfeed.proto lays down."""
     hasher = xxhash.xxh3_128(dtype.encode() + b"\0" + (len(ends) // 8).to_bytes(8, "little"))
     hasher.update(ends)

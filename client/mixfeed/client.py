@@ -187,7 +187,7 @@ class Client:
         *,
         world_size: int | None = None,
         start_step: int | None = None,
-        prefetch: int = 16,
+        prefetch: int | None = None,
         auto_commit: bool = True,
     ) -> Loader:
         """Return an iterator over a rank's batches.
@@ -195,7 +195,8 @@ class Client:
         Args:
             world_size: The default is the job's.
             start_step: The default is the job's cursor. A loaded state overrides both.
-            prefetch: The most batches to fetch ahead of the trainer.
+            prefetch: The most batches to fetch ahead of the trainer. By default that is 8, and
+                grows while the trainer has to wait, to at most 256 batches or 32 MiB.
             auto_commit: Report each step as trained when the next is asked for, or when the
                 loader's `with` block ends without an exception.
         """
@@ -205,7 +206,8 @@ class Client:
             world_size=checks.optional_integer("world_size", world_size, 1),
             step=checks.optional_integer("start_step", start_step),
         )
-        prefetch = checks.integer("prefetch", prefetch, 0, checks.MAX_PREFETCH)
+        if prefetch is not None:
+            prefetch = checks.integer("prefetch", prefetch, 0, checks.MAX_PREFETCH)
         loader = Loader(
             self._connection, request, prefetch, checks.boolean("auto_commit", auto_commit)
         )

@@ -18,7 +18,9 @@ from mixfeed.errors import (
     Unavailable,
     error_for,
 )
+from mixfeed.memory import reuse_large_buffers
 from mixfeed.patience import Patience, pause_after
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_proto.v1.mixfeed_pb2_grpc import MixfeedStub
 
 DEFAULT_ADDRESS = "127.0.0.1:7447"
@@ -63,8 +65,9 @@ class Connection:
         self._pid, self._is_closed = os.getpid(), False
         for other in list(_open_connections):
             other.check()
+        reuse_large_buffers()
         self._channel = grpc.insecure_channel(address, _OPTIONS)
-        self.stub: Any = MixfeedStub(self._channel)
+        self.stub = _stub(self._channel)
         _open_connections.add(self)
 
     @property
@@ -142,6 +145,18 @@ class Connection:
             self._is_closed = True
             _open_connections.discard(self)
             self._channel.close()
+
+
+def _stub(channel: Any) -> Any:
+    stub: Any = MixfeedStub(channel)
+    # Batches are parsed by `Batch`, which copies less than the generated code.
+    stub.GetBatch = channel.unary_unary(
+        "/mixfeed.v1.Mixfeed/GetBatch", pb.GetBatchRequest.SerializeToString, memoryview
+    )
+    stub.StreamBatches = channel.stream_stream(
+        "/mixfeed.v1.Mixfeed/StreamBatches", pb.StreamBatchesRequest.SerializeToString
+    )
+    return stub
 
 
 def translated(error: Any) -> MixfeedError:

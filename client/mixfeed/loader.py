@@ -67,7 +67,7 @@ class Loader:
         self,
         connection: Connection,
         request: pb.OpenLoaderRequest,
-        prefetch: int,
+        prefetch: int | None,
         auto_commit: bool,
     ) -> None:
         self._connection, self._prefetch, self._auto_commit = connection, prefetch, auto_commit

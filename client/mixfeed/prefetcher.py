@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from mixfeed.batch import Batch
+from mixfeed.batch import Batch, read_stream_response
 from mixfeed.connection import Connection, translated
+from mixfeed.depth import Depth
 from mixfeed.errors import MixfeedError, StateMismatch, Unavailable
 from mixfeed.patience import pause_after
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
@@ -32,14 +33,14 @@ class Prefetcher:
     """The thread never gives up on an absent server. Only a trainer that is waiting does."""
 
     def __init__(
-        self, connection: Connection, start: Place, rank: int, world_size: int, depth: int
+        self, connection: Connection, start: Place, rank: int, world_size: int, depth: int | None
     ) -> None:
         self._connection, self._rank, self._world_size = connection, rank, world_size
-        self._depth = depth
+        self._depth = Depth(depth)
         self._changed = threading.Condition()
         self._ready: deque[tuple[Batch, Place]] = deque()
         self._received = start
-        self._until_step = start.step + max(depth, 1)
+        self._until_step = start.step + max(self._depth.batches, 1)
         self._requests: queue.SimpleQueue[pb.StreamBatchesRequest | None] = queue.SimpleQueue()
         self._call: Any = None
         self._outage = ""
@@ -50,13 +51,14 @@ class Prefetcher:
     def take(self) -> tuple[Batch, Place]:
         """Return the next batch, and the place after it."""
         with self._changed:
-            if not self._ready:
+            if had_to_wait := not self._ready:
                 self._ask(self._received.step + 1)
                 self._wait()
             batch, place = self._ready.popleft()
+            self._depth.adapt(had_to_wait, batch.byte_count)
             # Asking for half a window at a time lets the server seal and send in bulk.
-            if self._until_step - place.step <= self._depth // 2:
-                self._ask(place.step + self._depth)
+            if self._until_step - place.step <= self._depth.batches // 2:
+                self._ask(place.step + self._depth.batches)
             return batch, place
 
     def stop(self) -> None:
@@ -126,13 +128,13 @@ class Prefetcher:
             call.cancel()
         raise Unavailable("the server ended the stream")
 
-    def _receive(self, response: pb.StreamBatchesResponse) -> None:
+    def _receive(self, response: bytes) -> None:
         arrived, place = [], self._received
-        for message in response.batches:
-            if message.step != place.step:
-                raise StateMismatch(f"The server sent step {message.step} for step {place.step}.")
-            place = Place(place.job_id, place.step + 1, message.next_history_hash)
-            arrived.append((Batch(message), place))
+        for batch, history_hash in read_stream_response(response):
+            if batch.step != place.step:
+                raise StateMismatch(f"The server sent step {batch.step} for step {place.step}.")
+            place = Place(place.job_id, place.step + 1, history_hash)
+            arrived.append((batch, place))
         with self._changed:
             if not self._error:
                 self._ready.extend(arrived)

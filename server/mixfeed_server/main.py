@@ -1,14 +1,14 @@
 """The `mixfeed-server` command."""
 
 import asyncio
-import ctypes
 import logging
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 
 from mixfeed.errors import InvalidArgument, MixfeedError, Unavailable
+from mixfeed.memory import reuse_large_buffers
 from mixfeed_server.datasets.cache import Cache
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.library import Library
@@ -47,7 +47,7 @@ def _run(options: ServerOptions) -> None:
             f"Cannot use the state folder {str(options.state_dir)!r}: {error.strerror}. "
             "Choose another --state-dir."
         ) from None
-    _keep_freed_memory()
+    reuse_large_buffers()
     with closing(_open_store(options)) as store:
         _log.info("Data roots: %s. State folder: %r.", roots, str(options.state_dir))
         library = Library(Catalog(store), roots, cache)
@@ -71,12 +71,3 @@ def _open_store(options: ServerOptions) -> Store:
             time.sleep(0.1)
         else:
             return store
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc returns each large buffer to the kernel, and faults the next one in."""
-    trim_threshold, mmap_threshold = -1, -3
-    with suppress(AttributeError, OSError):  # another C library
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**26)
-        libc.mallopt(mmap_threshold, 2**25)

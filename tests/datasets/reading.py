@@ -13,9 +13,15 @@ def add(library, *paths, name="d", **options):
 def read_all(library, dataset):
     reader = library.reader(dataset.name, dataset.fingerprint)
     if dataset.kind == "records":
-        return [decode_json(record) for record in reader.records(range(dataset.size))]
-    dtype = np.dtype(dataset.dtype)
-    return np.frombuffer(reader.windows([0], dataset.size, dtype)[0], dtype).tolist()
+        return [decode_json(record) for record in reader.records(np.arange(dataset.size))]
+    return windows(library, dataset, [0], dataset.size)[0]
+
+
+def windows(library, dataset, starts, width):
+    out = np.empty((len(starts), width), dataset.dtype)
+    reader = library.reader(dataset.name, dataset.fingerprint)
+    reader.read_windows(np.array(starts), out, np.arange(len(starts)))
+    return out.tolist()
 
 
 def contents(library, *paths, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mixfeed import BadData, InvalidArgument
-from tests.datasets.reading import add, contents
+from tests.datasets.reading import add, contents, windows
 from tests.support.data import public_files, rows, write, write_jsonl, write_megatron, write_npy
 
 TOKENS = list(range(1, 13))
@@ -110,12 +110,8 @@ def test_windows_run_across_files_of_any_size_and_type(library, data, seed):
         part = [rng.randint(0, np.iinfo(dtype).max) for _ in range(rng.choice([0, 1, 3, 30]))]
         write_npy(data / f"{number:02}.npy", np.array(part, dtype))
         tokens += part
-    dataset = add(library, data)
-    starts, dtype = rng.sample(range(len(tokens) - 7), len(tokens) - 7), np.dtype(dataset.dtype)
-    windows = library.reader("d", dataset.fingerprint).windows(starts, 8, dtype)
-    assert [np.frombuffer(w, dtype).tolist() for w in windows] == [
-        tokens[s : s + 8] for s in starts
-    ]
+    starts = rng.sample(range(len(tokens) - 7), len(tokens) - 7)
+    assert windows(library, add(library, data), starts, 8) == [tokens[s : s + 8] for s in starts]
 
 
 def test_files_that_cannot_be_one_dataset(library, data):

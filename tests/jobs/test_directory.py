@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mixfeed import DatasetInUse, InvalidArgument, NotFound, UnreadableState
+from mixfeed import Batch, DatasetInUse, InvalidArgument, NotFound, UnreadableState
 from mixfeed_server.jobs import directory, marks
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.jobs.serving import one_batch
 from mixfeed_server.jobs.spec import Request
 from mixfeed_server.order.stochastic import StochasticPhase
+from mixfeed_server.rpc.batch_encoding import encode_batch
 from tests.datasets.reading import add
 from tests.order import model
 from tests.support.data import rows, write_jsonl
@@ -29,7 +30,7 @@ def request(**options):
 
 def samples(jobs, step, peek=False):
     batches = jobs.with_job("job", lambda job: one_batch(job, step, 0, 1, peek))
-    return [tuple(json.loads(sample).values()) for sample in batches.samples[0]]
+    return [tuple(each.values()) for each in Batch(memoryview(encode_batch(batches))).records()]
 
 
 class Interrupted:
@@ -137,3 +138,16 @@ def test_a_stochastic_job_resumes_from_a_mark(replica, store, monkeypatch):
     assert min(positions.start for positions in hashed) == 70_000
     with pytest.raises(InvalidArgument, match="goes at most 1,073,741,824 at once"):
         samples(jobs, 10**9)
+
+
+@pytest.mark.parametrize("store_url", [None])
+def test_a_job_of_ten_thousand_datasets(replica, store):
+    dataset, files = store.read("catalog", ["dataset/a", "files/a"])
+    names = [f"d{number}" for number in range(10_000)]
+    for kind, value in [("dataset", dataset), ("files", files)]:
+        renamed = {f"{kind}/{n}": value.replace(b'"a"', f'"{n}"'.encode(), 1) for n in names}
+        store.swap("catalog", {}, renamed)
+    jobs = replica()
+    jobs.create("job", request(weights=dict.fromkeys(names, "1"), global_batch_size=10_000))
+    batches = jobs.with_job("job", lambda job: one_batch(job, 10**9, 0, 1, False))
+    assert sorted(Batch(memoryview(encode_batch(batches))).datasets) == sorted(names)

@@ -30,7 +30,7 @@ def digests(loader, count):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_a_loader_waits_out_a_server_restart(stocked, server, how, caplog):
     expected = unbroken(stocked, 80, world_size=1)
-    with stocked.loader("run", 0, world_size=1) as loader, ThreadPoolExecutor() as pool:
+    with stocked.loader("run", 0, world_size=1, prefetch=8) as loader, ThreadPoolExecutor() as pool:
         seen = digests(loader, 20)
         assert server.kill(how) == (0 if how == signal.SIGTERM else -how)
         rest, call = pool.submit(digests, loader, 60), pool.submit(stocked.get_job, "run")
@@ -158,7 +158,10 @@ class TestWithItsOwnRedis:
 
     def test_a_loader_waits_out_a_killed_redis(self, stocked, redis, caplog):
         expected = unbroken(stocked, 80, world_size=1)
-        with stocked.loader("run", 0, world_size=1) as loader, ThreadPoolExecutor() as pool:
+        with (
+            stocked.loader("run", 0, world_size=1, prefetch=8) as loader,
+            ThreadPoolExecutor() as pool,
+        ):
             seen = digests(loader, 20)
             loader.commit()
             redis.kill()

@@ -59,12 +59,14 @@ def _try_to_read(files: OpenFiles, file: File, rows: Sequence[int], reopen: bool
     end = file.stamp.byte_count
     if min(starts) < 0 or max(starts) > end or max(lengths) > min(end, jsonl.MAX_RECORD_BYTES):
         return []
-    records = files.read(file, starts, lengths)
+    records = files.read(file, lambda handle: handle.read(starts, lengths))
     return records if (_checksums(records, rows) == entries["checksum"]).all() else []
 
 
 def _rebuild(files: OpenFiles, file: File) -> None:
-    files.read(file, [], [])  # raises the clearest error if the file is gone or resized
+    files.read(
+        file, lambda handle: None
+    )  # raises the clearest error if the file is gone or resized
     with suppress(BadData), Source.open(files.roots, file.path) as source:
         if source.digest() == file.digest and build(source, files.cache, file.digest) == file.size:
             if source.is_unchanged():

@@ -4,19 +4,25 @@ Files are read with pread, not mapped: a mapped file that someone truncates kill
 """
 
 import contextlib
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from mixfeed.errors import BadData, DatasetChanged
 from mixfeed_server.datasets.cache import Cache
 from mixfeed_server.datasets.description import File, Stamp, short_hash
 from mixfeed_server.datasets.roots import DataRoots
+from mixfeed_server.datasets.scattered_reads import Bytes, read_into
 from mixfeed_server.datasets.source import Source
 from mixfeed_server.lru import Lru
+from mixfeed_server.order.hashing import Ints
 
 _MOST_OPEN = 384  # leaves room for sockets under the usual limit of 1,024
+
+_Result = TypeVar("_Result")
 
 
 class Handle:
@@ -28,8 +34,10 @@ class Handle:
         self._stamp = Stamp.of(descriptor)
 
     def read(self, offsets: Iterable[int], counts: Iterable[int]) -> list[bytes]:
-        descriptor, pread = self._descriptor, os.pread
-        return [pread(descriptor, n, offset) for offset, n in zip(offsets, counts, strict=True)]
+        return list(map(os.pread, itertools.repeat(self._descriptor), counts, offsets))
+
+    def read_into(self, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> None:
+        read_into(self._descriptor, out, places, offsets, counts)
 
     def is_unchanged(self, since: Stamp | None = None) -> bool:
         return Stamp.of(self._descriptor) == (since or self._stamp)
@@ -42,16 +50,19 @@ class OpenFiles:
         self._known_changed: Lru[str, bool] = Lru(1024)
         self._locks = [threading.RLock() for _ in range(64)]
 
-    def read(self, file: File, offsets: Sequence[int], counts: Sequence[int]) -> list[bytes]:
+    def read(self, file: File, action: Callable[[Handle], _Result]) -> _Result:
+        """Return what the action read, provided that the file held its registered contents."""
         key = (file.path, file.digest)
         for _ in range(3):
             handle = self._handles.get(key) or self._handles.put(key, self._open(file))
             try:
-                pieces = handle.read(offsets, counts)
+                result = action(handle)
                 # Checked afterwards, so that a write during the read is seen too.
                 if handle.is_unchanged():
-                    return pieces
+                    return result
                 problem = "it is being written to"
+            except EOFError:
+                problem = "it is cut short"
             except OSError as error:
                 problem = f"it cannot be read ({error.strerror})"
             self._handles.discard(key)

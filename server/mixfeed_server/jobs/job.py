@@ -13,7 +13,7 @@ from mixfeed_server import mix
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs.cursor import StoredCursor
 from mixfeed_server.jobs.cursor_writer import CursorWriter
-from mixfeed_server.jobs.gathering import Gatherer
+from mixfeed_server.jobs.gathering import Gatherer, Samples
 from mixfeed_server.jobs.marks import Marks, as_marks
 from mixfeed_server.jobs.planner import Plan, Planner
 from mixfeed_server.jobs.spec import Recipe, check_world_size
@@ -24,7 +24,7 @@ from mixfeed_server.store.values import Value
 MAX_STEPS_PAST_SEAL = 10_000
 
 _SEAL_RETRY_SECONDS = 1.0
-_BYTES_PER_READ = 2**20  # several small batches in one message cost far less than one in each
+_BYTES_PER_READ = 2**23  # several small batches in one message cost far less than one in each
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Batches:
     rank: int
     world_size: int
     plan: Plan
-    samples: list[list[bytes]]
+    samples: list[Samples]
 
 
 class Job:

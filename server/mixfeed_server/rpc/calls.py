@@ -12,6 +12,7 @@ from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.serving import one_batch
 from mixfeed_server.rpc import messages
+from mixfeed_server.rpc.batch_encoding import encode_batch
 from mixfeed_server.rpc.messages import optional
 
 
@@ -49,14 +50,13 @@ class Calls:
         self._jobs.delete(request.job_id, request.uid)
         return pb.DeleteJobResponse()
 
-    def get_batch(self, request: pb.GetBatchRequest) -> pb.Batch:
+    def get_batch(self, request: pb.GetBatchRequest) -> bytes:
         world_size = optional(request, "world_size")
         batches = self._jobs.with_job(
             request.job_id,
             lambda job: one_batch(job, request.step, request.rank, world_size, request.peek),
         )
-        (fields,) = messages.batch_fields(batches)
-        return pb.Batch(**fields)
+        return encode_batch(batches)
 
     def open_loader(self, request: pb.OpenLoaderRequest) -> pb.OpenLoaderResponse:
         job = self._jobs.fresh(request.job_id)

@@ -1,17 +1,14 @@
 """Converts between protobuf messages and the server's own types."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from mixfeed.batch import digest_of
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_server.datasets.description import Dataset, File
 from mixfeed_server.jobs.cursor import Answer
-from mixfeed_server.jobs.job import Batches, Job
+from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.spec import Request
 
 
@@ -85,31 +82,3 @@ def job_message(job: Job) -> pb.Job:
 def cursor_message(answer: Answer) -> pb.CursorWrite:
     outcome = pb.CursorWrite.Outcome.Value(f"OUTCOME_{answer.outcome.name}")
     return pb.CursorWrite(outcome=outcome, revision=answer.revision, ticket=answer.ticket)
-
-
-def batch_fields(batches: Batches) -> Iterator[dict[str, Any]]:
-    """Yield each Batch's fields, to be built in place: nesting a message copies it."""
-    job, plan = batches.job, batches.plan
-    for row, (step, samples) in enumerate(zip(batches.steps, batches.samples, strict=True)):
-        numbers = plan.datasets[row].tolist()
-        places = {number: place for place, number in enumerate(dict.fromkeys(numbers))}
-        data, ends = b"".join(samples), _packed(itertools.accumulate(map(len, samples)), "<i8")
-        yield {
-            "step": step,
-            "rank": batches.rank,
-            "world_size": batches.world_size,
-            "position": job.slicing.positions(step, batches.rank, batches.world_size).start,
-            "next_history_hash": job.history_hash(step + 1),
-            "dataset_names": [job.recipe.datasets[number].name for number in places],
-            "datasets": _packed(map(places.__getitem__, numbers), "<u4"),
-            "epochs": plan.epochs[row].astype("<i8").tobytes(),
-            "indices": plan.indices[row].astype("<i8").tobytes(),
-            "data": data,
-            "ends": ends,
-            "dtype": job.dtype,
-            "digest": digest_of(job.dtype, ends, data),
-        }
-
-
-def _packed(numbers: Iterable[int], dtype: str) -> bytes:
-    return np.fromiter(numbers, dtype).tobytes()

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import signal
-from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from mixfeed.errors import InvalidArgument
-from mixfeed_proto.v1.mixfeed_pb2_grpc import add_MixfeedServicer_to_server
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.rpc.address import Address
@@ -37,8 +37,8 @@ async def serve(address: Address, library: Library, jobs: Directory) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     server = grpc.aio.server(options=_OPTIONS)
-    service: Any = Service(library, jobs)
-    add_MixfeedServicer_to_server(service, server)
+    service = Service(library, jobs)
+    server.add_generic_rpc_handlers([_handlers(service)])
     try:
         port = server.add_insecure_port(str(address))
     except RuntimeError:
@@ -52,3 +52,22 @@ async def serve(address: Address, library: Library, jobs: Directory) -> None:
     await server.stop(_DRAIN_SECONDS)
     service.close()
     _log.info("Stopped")
+
+
+def _handlers(service: Service) -> grpc.GenericRpcHandler:
+    """Bind each RPC as the generated code would, but let a handler serialise its own response."""
+    described = pb.DESCRIPTOR.services_by_name["Mixfeed"]
+    handlers = {}
+    for method in described.methods:
+        takes = "stream" if method.client_streaming else "unary"
+        gives = "stream" if method.server_streaming else "unary"
+        handlers[method.name] = getattr(grpc, f"{takes}_{gives}_rpc_method_handler")(
+            getattr(service, method.name),
+            getattr(pb, method.input_type.name).FromString,
+            _serialise,
+        )
+    return grpc.method_handlers_generic_handler(described.full_name, handlers)
+
+
+def _serialise(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()

@@ -14,9 +14,10 @@ from mixfeed_server.jobs.cursor import Answer
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.jobs.serving import Feed
 from mixfeed_server.rpc import messages
+from mixfeed_server.rpc.batch_encoding import encode_stream_response
 from mixfeed_server.rpc.calls import Calls
 from mixfeed_server.rpc.registrations import Registrations
-from mixfeed_server.rpc.status import Context, errors_as_status
+from mixfeed_server.rpc.status import Context, errors_as_status, send
 
 _Request = TypeVar("_Request")
 _Handler = Callable[[_Request, Context], Awaitable[Any]]
@@ -67,7 +68,7 @@ class Service:
     async def AddDataset(self, request: pb.AddDatasetRequest, context: Context) -> None:
         async with errors_as_status(context), aclosing(self._registrations.watch(request)) as news:
             async for response in news:
-                await context.write(response)
+                await send(context, response)
 
     async def StreamBatches(
         self, requests: AsyncIterator[pb.StreamBatchesRequest], context: Context
@@ -82,7 +83,7 @@ class Service:
             try:
                 while await self._is_wanted(feed.step, window):
                     response = await self._run(self._read, start.job_id, feed, window.until_step)
-                    await context.write(response)
+                    await send(context, response)
             finally:
                 self._windows.remove(window)
                 follower.cancel()
@@ -105,12 +106,9 @@ class Service:
             await window.changed.wait()
         raise Unavailable("The server is stopping.")
 
-    def _read(self, job_id: str, feed: Feed, until_step: int) -> pb.StreamBatchesResponse:
+    def _read(self, job_id: str, feed: Feed, until_step: int) -> bytes:
         batches = self._jobs.with_job(job_id, lambda job: feed.next_batches(job, until_step))
-        response = pb.StreamBatchesResponse()
-        for fields in messages.batch_fields(batches):
-            response.batches.add(**fields)
-        return response
+        return encode_stream_response(batches)
 
     def _run(self, function: Callable[..., Any], *arguments: object) -> Awaitable[Any]:
         return asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)

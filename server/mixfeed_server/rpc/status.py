@@ -1,5 +1,6 @@
 """Turns errors into status codes and machine-readable reasons."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -39,11 +40,16 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     except errors.MixfeedError as error:
         await _abort(context, error)
     except Exception as error:
-        if context.done():  # the client has left, and a write found out
-            return
         _log.exception("A call failed")
         message = f"The server failed with {type(error).__name__}. Its log has the details."
         await _abort(context, errors.MixfeedError(message))
+
+
+async def send(context: Context, response: object) -> None:
+    try:
+        await context.write(response)
+    except (grpc.aio.BaseError, asyncio.InvalidStateError):
+        raise asyncio.CancelledError from None  # the client has left
 
 
 async def _abort(context: Context, error: errors.MixfeedError) -> None:

@@ -1,0 +1,93 @@
+"""Reads many ranges of a file into one buffer.
+
+A pread per sample costs a bytes object, a second copy, and a trip through the interpreter lock
+that other threads then fight over. Linux's io_submit does a list of preads in one call, and for
+ordinary files it has done them when it returns. Where it is missing or forbidden, we loop.
+"""
+
+import ctypes
+import errno
+import os
+import platform
+import queue
+import sys
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixfeed_server.order.hashing import Ints
+
+Bytes = NDArray[np.uint8]
+
+_FEWEST_TO_SUBMIT, _MOST_TO_SUBMIT = 16, 512
+_CONTEXTS = 8  # each takes from a quota that the whole machine shares
+# io_setup, io_submit, io_getevents
+_CALLS_BY_MACHINE = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
+# A struct iocb and a struct io_event, as 64-bit words. Opcode 0 is a read.
+_REQUEST_WORDS, _DESCRIPTOR, _ADDRESS, _COUNT, _OFFSET = 8, 2, 3, 4, 5
+_EVENT_WORDS, _RESULT = 4, 2
+
+
+def read_into(descriptor: int, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> None:
+    """Fill `out[place : place + count]` from each offset. Raises EOFError if the file is short."""
+    if places.min() < 0 or counts.min() < 0 or (places + counts).max() > out.nbytes:
+        raise IndexError("a range lies outside the buffer")
+    for first in range(0, len(places), _MOST_TO_SUBMIT):
+        ranges = [array[first : first + _MOST_TO_SUBMIT] for array in (places, offsets, counts)]
+        if len(ranges[0]) < _FEWEST_TO_SUBMIT or not _submit(descriptor, out, *ranges):
+            _loop(descriptor, out, *ranges)
+
+
+def _loop(descriptor: int, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> None:
+    view = out.data
+    for place, offset, count in zip(
+        places.tolist(), offsets.tolist(), counts.tolist(), strict=True
+    ):
+        if os.preadv(descriptor, [view[place : place + count]], offset) != count:
+            raise EOFError
+
+
+def _submit(descriptor: int, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> bool:
+    """Return False on any trouble, and leave it to the loop to find out what it is."""
+    try:
+        context = _free_contexts().get_nowait()
+    except queue.Empty:
+        return False
+    _, io_submit, io_getevents = _CALLS_BY_MACHINE[platform.machine()]
+    requests = np.zeros((len(places), _REQUEST_WORDS), np.int64)
+    requests[:, _DESCRIPTOR] = descriptor << 32
+    requests[:, _ADDRESS] = out.ctypes.data + places
+    requests[:, _COUNT], requests[:, _OFFSET] = counts, offsets
+    pointers = requests.ctypes.data + np.arange(len(places)) * requests.strides[0]
+    events = np.zeros((len(places), _EVENT_WORDS), np.int64)
+
+    submitted, done = _syscall(io_submit, context, len(places), pointers.ctypes.data), 0
+    while (pending := submitted - done) > 0:  # the kernel must be done with `out` before we are
+        count = _syscall(io_getevents, context, pending, pending, events[done:].ctypes.data, 0)
+        if count < 0 and ctypes.get_errno() != errno.EINTR:
+            return False  # and the context is not used again
+        done += max(count, 0)
+    _free_contexts().put(context)
+    return bool(events[:, _RESULT].sum() == counts.sum())
+
+
+@cache
+def _free_contexts() -> queue.SimpleQueue[int]:
+    contexts: queue.SimpleQueue[int] = queue.SimpleQueue()
+    calls = _CALLS_BY_MACHINE.get(platform.machine())
+    if calls and sys.platform == "linux" and sys.maxsize > 2**32:
+        for _ in range(_CONTEXTS):
+            context = ctypes.c_ulong(0)
+            if _syscall(calls[0], _MOST_TO_SUBMIT, ctypes.addressof(context)) == 0:
+                contexts.put(context.value)
+    return contexts
+
+
+def _syscall(*arguments: int) -> int:
+    return int(_libc().syscall(*map(ctypes.c_long, arguments)))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
