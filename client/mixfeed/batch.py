@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from mixfeed.errors import InvalidArgument, Unavailable
-from mixfeed.records import decode_json
+from mixfeed.records import decode_record
 from mixfeed.wire import take_field
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
@@ -77,7 +77,7 @@ class Batch:
         if self._dtype:
             raise _WrongKind("This batch holds tokens, not records. Use batch.tokens.")
         data, edges = memoryview(self._data), [0, *_unpacked(self._ends, "<i8")]
-        return [decode_json(data[start:end]) for start, end in itertools.pairwise(edges)]
+        return [decode_record(data[start:end]) for start, end in itertools.pairwise(edges)]
 
 
 class _WrongKind(InvalidArgument, AttributeError):
