@@ -45,7 +45,12 @@ class _Redis:
         wait_until(self._answers)
 
     def __enter__(self):
-        self.start()
+        self._launch()
+        try:
+            wait_until(self._answers)
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def _answers(self):
