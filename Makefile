@@ -28,6 +28,7 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.support.redis_install
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.schedules
+	$(BIN)/python -m benchmarks.scale
 
 stubs: .venv-stubs/.ready
 	PATH="$(CURDIR)/.venv-stubs/bin:$$PATH" python -m grpc_tools.protoc --proto_path=proto \

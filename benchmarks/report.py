@@ -1,5 +1,6 @@
 """Prints results in the form that the docs use."""
 
+import itertools
 import os
 import platform
 import statistics
@@ -16,5 +17,5 @@ def spread(values):
 
 def table(header, rows):
     print()
-    for row in [header, ["---"] + ["--:"] * (len(header) - 1), *rows]:
-        print(f"| {' | '.join(map(str, row))} |")
+    for row in itertools.chain([header, ["---"] + ["--:"] * (len(header) - 1)], rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -3,10 +3,10 @@ from contextlib import closing
 
 import pytest
 
-from mixfeed_server.datasets.cache import Cache
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.library import Library
-from mixfeed_server.datasets.roots import DataRoots
+from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.storage.roots import DataRoots
 from mixfeed_server.store.redis import RedisStore
 from mixfeed_server.store.sqlite import SqliteStore
 from tests.support.processes import Server
@@ -50,8 +50,8 @@ def data(tmp_path):
 def open_library(tmp_path, data):
     """Makes what one more server would have, over the same store and cache."""
     with closing(SqliteStore(tmp_path / "library-db")) as default:
-        yield lambda store=default: Library(
-            Catalog(store), DataRoots([data]), Cache(tmp_path / "cache")
+        yield lambda store=default, cache_size=2**30: Library(
+            Catalog(store), DataRoots([data]), Cache(tmp_path / "cache", cache_size)
         )
 
 

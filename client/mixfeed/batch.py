@@ -39,6 +39,7 @@ class Batch:
         self.position, self.digest = message.position, message.digest
         self._names, self._dtype = list(message.dataset_names), message.dtype
         self._datasets, self._epochs = message.datasets, message.epochs
+        self._document_starts = message.document_starts
         self._indices, self._ends = message.indices, message.ends
         if digest_of(self._dtype, self._ends, self._data) != self.digest:
             raise Unavailable(f"Step {self.step} was damaged on its way from the server.")
@@ -71,6 +72,21 @@ class Batch:
             raise _WrongKind("This batch holds records, not tokens. Use batch.records().")
         dtype = np.dtype(self._dtype).newbyteorder("<")
         return np.frombuffer(self._data, dtype).reshape(len(self), -1)
+
+    @cached_property
+    def cu_seqlens(self) -> NDArray[np.int32]:
+        """Where each document starts in `tokens.ravel()`, and then its length.
+
+        Every row starts a document. Where the data has no boundaries, only the rows do.
+        """
+        rows = np.arange(len(self) + 1) * self.tokens.shape[1]
+        return np.union1d(rows, np.frombuffer(self._document_starts, "<i4")).astype(np.int32)
+
+    @cached_property
+    def position_ids(self) -> NDArray[np.int64]:
+        """For each token, how many of its document stand before it in its row."""
+        starts = np.repeat(self.cu_seqlens[:-1], np.diff(self.cu_seqlens))
+        return (np.arange(self.tokens.size) - starts).reshape(self.tokens.shape)
 
     def records(self) -> list[Any]:
         """Return a record job's samples, decoded."""

@@ -5,16 +5,15 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, Self
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from mixfeed import checks
 from mixfeed.batch import Batch
 from mixfeed.checks import Weight
 from mixfeed.connection import DEFAULT_ADDRESS, Connection
-from mixfeed.errors import InvalidArgument, Unavailable
 from mixfeed.info import DatasetInfo, JobInfo, dataset_info, job_info
 from mixfeed.loader import Loader
+from mixfeed.registration import make_request, register
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
 _Path = str | os.PathLike[str]
@@ -44,6 +43,12 @@ class Client:
         *,
         format: str | None = None,
         dtype: DTypeLike | None = None,
+        field: str | None = None,
+        fields: Iterable[str] | None = None,
+        tokenizer: _Path | None = None,
+        end_of_document: str | int | None = None,
+        delimiter: str | None = None,
+        skip_bad_rows: bool = False,
         progress: Callable[[int, int], None] | None = None,
     ) -> DatasetInfo:
         """Register files on the server as a dataset, and wait until it is ready.
@@ -51,29 +56,21 @@ class Client:
         Every rank may call this: adding the same contents again succeeds.
 
         Args:
-            paths: Files, folders or globs under the server's data roots.
+            paths: Files, folders, globs or s3:// URLs under the server's data roots.
             format: Needed only where the files' contents and names do not tell.
-            dtype: The integer type of token files that have no header.
+            dtype: The integer type of tokens, where the files do not state it.
+            field: Makes a token dataset of this field: a list of integers, or text to tokenise.
+            fields: Keeps only these fields of each record.
+            tokenizer: A Hugging Face name or a tokenizer.json. `field` defaults to "text".
+            end_of_document: The token, or its id, that follows each tokenised document. The
+                default is the tokenizer's usual one.
+            delimiter: For CSV, where it cannot be detected.
+            skip_bad_rows: Leave out and count broken rows, instead of failing.
             progress: Is called now and then with the bytes done and the bytes in all.
         """
-        request = pb.AddDatasetRequest(
-            name=checks.name("name", name),
-            paths=_path_texts(paths),
-            working_directory=_working_directory(),
-            format=checks.text("format", format or ""),
-            dtype=_dtype_name(dtype),
-        )
-        patience = self._connection.patience()
-
-        def attempt(seconds: float) -> DatasetInfo:
-            for response in self._connection.stream("AddDataset", request, patience):
-                if progress:
-                    progress(response.bytes_done, response.bytes_total)
-                if response.HasField("dataset"):
-                    return dataset_info(response.dataset)
-            raise Unavailable("the server ended the registration early")
-
-        return self._connection.persist(attempt, patience)
+        texts = {"format": format, "field": field, "tokenizer": tokenizer, "delimiter": delimiter}
+        request = make_request(name, paths, dtype, fields, end_of_document, skip_bad_rows, **texts)
+        return register(self._connection, request, progress)
 
     @checks.known_options
     def get_dataset(self, name: str) -> DatasetInfo:
@@ -230,28 +227,3 @@ class Client:
         request = pb.GetJobRequest(job_id=checks.name("job_id", job_id))
         job: pb.Job = self._connection.call("GetJob", request)
         return job
-
-
-def _path_texts(paths: object) -> list[str]:
-    every = paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
-    texts = (os.fspath(path) if isinstance(path, os.PathLike) else path for path in every)
-    return [os.path.expanduser(checks.text("path", text)) for text in texts]
-
-
-def _working_directory() -> str:
-    try:
-        return checks.text("working directory", os.getcwd())
-    except (OSError, InvalidArgument):  # absolute paths do not need it
-        return ""
-
-
-def _dtype_name(dtype: DTypeLike | None) -> str:
-    if dtype is None:
-        return ""
-    try:
-        parsed = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        raise InvalidArgument(
-            f"dtype={checks.show(dtype)} is not a type such as 'uint16'."
-        ) from None
-    return parsed.str if parsed.byteorder == ">" else parsed.name

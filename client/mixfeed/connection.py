@@ -98,21 +98,21 @@ class Connection:
         except grpc.RpcError as error:
             raise translated(error) from None
 
-    def stream(self, method: str, request: object, patience: Patience) -> Iterator[Any]:
+    def stream(self, method: str, request: object) -> Iterator[Any]:
         """Yield the responses of a call that may take any time, as long as they keep coming."""
         self.check()
         call = getattr(self.stub, method)(request)
-        finished = threading.Event()
+        finished, silence = threading.Event(), self.patience()
 
         def cancel_when_silent() -> None:
-            while not finished.wait(max(patience.seconds_left, 0.25)):
-                if patience.seconds_left <= 0:
+            while not finished.wait(max(silence.seconds_left, 0.5)):
+                if silence.seconds_left <= 0:
                     call.cancel()
 
         threading.Thread(target=cancel_when_silent, name="mixfeed-watchdog", daemon=True).start()
         try:
             for response in call:
-                patience.renew()
+                silence.renew()
                 yield response
         except grpc.RpcError as error:
             raise (Unavailable("no answer") if call.cancelled() else translated(error)) from None

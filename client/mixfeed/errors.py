@@ -50,6 +50,12 @@ class DatasetChanged(MixfeedError):
     reason = "REASON_DATASET_CHANGED"
 
 
+class ReadFailed(MixfeedError):
+    """The server cannot get at a dataset's data: its cache is full, or an object store says no."""
+
+    reason = "REASON_READ_FAILED"
+
+
 class StateMismatch(MixfeedError, ValueError):
     """A saved state or a running loader belongs to another stream of samples."""
 

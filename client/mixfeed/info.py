@@ -15,6 +15,9 @@ class FileInfo:
     size: int
     byte_count: int
     digest: str
+    skipped_rows: int
+    first_skipped: str
+    """The place and the cause of the first row that was skipped."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class DatasetInfo:
     formats: tuple[str, ...]
     file_count: int
     byte_count: int
+    skipped_rows: int
     files: tuple[FileInfo, ...] = field(repr=False, compare=False)
     """In the order in which they are joined. Empty in `list_datasets`."""
 

@@ -1,8 +1,9 @@
 """Iterates over one rank's batches, and remembers where it stands."""
 
 import logging
+import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Annotated, Any, Literal, NoReturn, Self
 
@@ -19,6 +20,7 @@ from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
 _log = logging.getLogger("mixfeed")
 
+_JOIN_SECONDS = 1
 _HASTY_FLUSH_SECONDS = 2  # a program that is failing should not linger
 
 
@@ -51,7 +53,15 @@ class _Workers:
             for worker in workers:
                 worker.stop()
         for worker in workers:
-            worker.join()
+            # Bounded, since a signal handler may be closing us while we hold the worker's lock.
+            worker.thread.join(_JOIN_SECONDS)
+
+    def abandon(self) -> None:
+        """Collection can happen on any thread, even on one that `finish` would wait for."""
+        if threading.current_thread() is threading.main_thread():
+            self.finish()
+        else:
+            threading.Thread(target=self.finish, daemon=True).start()
 
 
 class Loader:
@@ -75,7 +85,7 @@ class Loader:
         opened = connection.call("OpenLoader", request)
         self.world_size: int = opened.world_size
         self._workers = _Workers(connection)
-        self._finalizer = weakref.finalize(self, self._workers.finish)
+        self._finalizer = weakref.finalize(self, self._workers.abandon)
         self._move_to(opened)
 
     @property
@@ -83,8 +93,9 @@ class Loader:
         """The step of the next batch."""
         return self._place.step
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Iterator[Batch]:
+        # Not `self`, because `yield from loader` would close it when its consumer stops.
+        return iter(self.__next__, None)
 
     def __next__(self) -> Batch:
         self._check_open()
@@ -102,7 +113,7 @@ class Loader:
             if prefetcher := workers.prefetcher:
                 workers.prefetcher = None
                 prefetcher.stop()
-                prefetcher.join()
+                prefetcher.thread.join(_JOIN_SECONDS)
             if isinstance(error, EndOfJob):
                 raise StopIteration from None
             raise
@@ -110,7 +121,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON-able state. It is the same on every rank and world size."""
-        return msgspec.structs.asdict(_State(1, *self._place))
+        return msgspec.structs.asdict(_State(1, self.job_id, self.step, self._place.history_hash))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state, in any job that has the same history up to its step."""
@@ -136,7 +147,9 @@ class Loader:
             reporter.flush(self._connection.patience())
         revision = self._reopen(self._place.step, self._place.history_hash).revision
         while True:
-            request = pb.CommitRequest(place=self._place.message(), seen_revision=revision)
+            request = pb.CommitRequest(
+                place=self._place.message(), seen_revision=revision, by_reporter=bool(reporter)
+            )
             answer = self._connection.call("Commit", request)
             if answer.outcome == pb.CursorWrite.OUTCOME_ACCEPTED:
                 return
@@ -144,7 +157,8 @@ class Loader:
 
     def close(self) -> None:
         """Stop the background work. The batch in hand does not count as trained."""
-        self._finalizer()
+        if self._finalizer.detach():
+            self._workers.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -166,7 +180,9 @@ class Loader:
         raise MixfeedError("A loader cannot be copied to another process. Send its state_dict().")
 
     def _move_to(self, opened: pb.OpenLoaderResponse) -> None:
-        self._place = Place(self.job_id, opened.place.step, opened.place.history_hash)
+        self._place = Place(
+            self.job_id, opened.place.step, opened.place.history_hash, opened.place.uid
+        )
         self._revision = opened.revision
 
     def _reopen(self, step: int, history_hash: str) -> pb.OpenLoaderResponse:

@@ -24,9 +24,10 @@ class Place(NamedTuple):
     job_id: str
     step: int
     history_hash: str
+    uid: str
 
     def message(self) -> pb.Place:
-        return pb.Place(job_id=self.job_id, step=self.step, history_hash=self.history_hash)
+        return pb.Place(**self._asdict())
 
 
 class Prefetcher:
@@ -37,7 +38,9 @@ class Prefetcher:
     ) -> None:
         self._connection, self._rank, self._world_size = connection, rank, world_size
         self._depth = Depth(depth)
-        self._changed = threading.Condition()
+        # Entered directly: a Condition's own `with` is Python code, which Ctrl-C can cut in two.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._ready: deque[tuple[Batch, Place]] = deque()
         self._received = start
         self._until_step = start.step + max(self._depth.batches, 1)
@@ -45,12 +48,12 @@ class Prefetcher:
         self._call: Any = None
         self._outage = ""
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="mixfeed-prefetch", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="mixfeed-prefetch", daemon=True)
+        self.thread.start()
 
     def take(self) -> tuple[Batch, Place]:
         """Return the next batch, and the place after it."""
-        with self._changed:
+        with self._lock:
             if had_to_wait := not self._ready:
                 self._ask(self._received.step + 1)
                 self._wait()
@@ -62,15 +65,11 @@ class Prefetcher:
             return batch, place
 
     def stop(self) -> None:
-        with self._changed:
+        with self._lock:
             self._error = self._error or MixfeedError("The loader is closed.")
-            self._ready.clear()
             if self._call:
                 self._call.cancel()
             self._changed.notify_all()
-
-    def join(self) -> None:
-        self._thread.join()
 
     def _ask(self, until_step: int) -> None:
         if until_step > self._until_step:
@@ -95,16 +94,16 @@ class Prefetcher:
                 self._stream()
             except Unavailable as error:
                 failures = failures + 1 if step == self._received.step else 0
-                with self._changed:
+                with self._lock:
                     self._outage = str(error)
                     self._changed.wait_for(lambda: self._error, pause_after(failures))
             except Exception as error:
-                with self._changed:
+                with self._lock:
                     self._error = self._error or error
                     self._changed.notify_all()
 
     def _stream(self) -> None:
-        with self._changed:
+        with self._lock:
             if self._error:
                 return
             self._connection.check()
@@ -133,9 +132,9 @@ class Prefetcher:
         for batch, history_hash in read_stream_response(response):
             if batch.step != place.step:
                 raise StateMismatch(f"The server sent step {batch.step} for step {place.step}.")
-            place = Place(place.job_id, place.step + 1, history_hash)
+            place = Place(place.job_id, place.step + 1, history_hash, place.uid)
             arrived.append((batch, place))
-        with self._changed:
+        with self._lock:
             if not self._error:
                 self._ready.extend(arrived)
                 self._received, self._outage = place, ""

@@ -19,7 +19,7 @@ import numpy as np
 _MESSAGEPACK = 0xC1
 _MICROSECOND = datetime.timedelta(microseconds=1)
 
-_decode_strict_json = msgspec.json.Decoder().decode
+decode_strict_json = msgspec.json.Decoder().decode
 
 # By MessagePack extension code: the type, and how it becomes text and back.
 _AS_TEXT: dict[int, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
@@ -48,7 +48,7 @@ def decode_record(record: bytes | memoryview) -> Any:
 
 def decode_json(record: bytes | memoryview) -> Any:
     try:
-        return _decode_strict_json(record)
+        return decode_strict_json(record)
     except ValueError:
         # Python itself writes NaN, Infinity and lone surrogates, so real corpora have them.
         return json.loads(str(record, "utf-8"))

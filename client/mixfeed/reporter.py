@@ -25,25 +25,27 @@ class Reporter:
         self, connection: Connection, start: Place, rank: int, world_size: int, revision: int
     ) -> None:
         self._connection, self._rank, self._world_size = connection, rank, world_size
-        self._changed = threading.Condition()
+        # Entered directly: a Condition's own `with` is Python code, which Ctrl-C can cut in two.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._done = start
         self._reported: Place | None = None
         self._revision, self._ticket = revision, 0
         self._call: Any = None
         self._outage = ""
         self._is_stopped = self._is_urgent = False
-        self._thread = threading.Thread(target=self._run, name="mixfeed-report", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="mixfeed-report", daemon=True)
+        self.thread.start()
 
     def done_before(self, place: Place) -> None:
-        with self._changed:
+        with self._lock:
             was_idle, self._done = self._done == self._reported, place
             if was_idle:
                 self._changed.notify_all()
 
     def flush(self, patience: Patience) -> None:
         """Wait until the server has all that is done. Raises Unavailable if patience runs out."""
-        with self._changed:
+        with self._lock:
             self._is_urgent = True
             self._changed.notify_all()
             try:
@@ -53,14 +55,11 @@ class Reporter:
                 self._is_urgent = False
 
     def stop(self) -> None:
-        with self._changed:
+        with self._lock:
             self._is_stopped = True
             if self._call:
                 self._call.cancel()
             self._changed.notify_all()
-
-    def join(self) -> None:
-        self._thread.join()
 
     def _has_nothing_to_send(self) -> bool:
         return self._is_stopped or self._done == self._reported
@@ -75,14 +74,14 @@ class Reporter:
                 return
             except Unavailable as error:
                 failures += 1
-                with self._changed:
+                with self._lock:
                     self._outage = str(error)
                     self._changed.wait_for(lambda: self._is_stopped, pause_after(failures))
             except MixfeedError as error:
                 self._give_up(str(error))
 
     def _report(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._is_stopped or self._done != self._reported)
             if self._is_stopped:
                 return
@@ -107,8 +106,8 @@ class Reporter:
                 "A later loader has taken over. Where processes share a rank that is expected: "
                 "give all but one auto_commit=False."
             )
-        elif answer.outcome == pb.CursorWrite.OUTCOME_ACCEPTED:
-            with self._changed:
+        elif answer.outcome != pb.CursorWrite.OUTCOME_STALE:
+            with self._lock:
                 self._reported = place
                 self._changed.notify_all()
                 self._changed.wait_for(self._must_hurry, _INTERVAL_SECONDS)

@@ -1,9 +1,10 @@
-"""A small thread-safe cache that forgets what was used least recently."""
+"""Thread-safe tables that forget: what was used least recently, and locks that no one holds."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -42,3 +43,15 @@ class Lru(Generic[Key, Value]):
     def values(self) -> list[Value]:
         with self._lock:
             return list(self._values.values())
+
+
+class Locks:
+    """A lock for each key, which lasts while anyone holds it or waits for it."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def __getitem__(self, key: Hashable) -> "threading.Lock":
+        with self._lock:
+            return self._locks.setdefault(key, threading.Lock())

@@ -9,10 +9,11 @@ from contextlib import closing
 
 from mixfeed.errors import InvalidArgument, MixfeedError, Unavailable
 from mixfeed.memory import reuse_large_buffers
-from mixfeed_server.datasets.cache import Cache
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.library import Library
-from mixfeed_server.datasets.roots import DataRoots
+from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.storage.roots import DataRoots
+from mixfeed_server.formats.registry import record_formats
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.options import ServerOptions, parse_options
 from mixfeed_server.rpc.server import serve
@@ -40,8 +41,10 @@ def _run(options: ServerOptions) -> None:
     logging.getLogger("mixfeed_server").setLevel(options.log_level.upper())
     options.listen.check(options.insecure)
     roots = DataRoots(options.data_roots)
+    roots.check()
+    record_formats()  # a plug-in that fails to load does so now
     try:
-        cache = Cache(options.state_dir / "cache")
+        cache = Cache(options.state_dir / "cache", options.cache_size)
     except OSError as error:
         raise InvalidArgument(
             f"Cannot use the state folder {str(options.state_dir)!r}: {error.strerror}. "

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -9,8 +10,10 @@ from pathlib import Path
 
 from mixfeed import checks
 from mixfeed.connection import DEFAULT_ADDRESS
+from mixfeed.errors import InvalidArgument
 from mixfeed_server.rpc.address import Address
 
+_LEAST_CACHE_BYTES = 10**6
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -21,6 +24,7 @@ class ServerOptions:
     data_roots: list[str]
     store: str  # empty for SQLite
     state_dir: Path
+    cache_size: int
     insecure: bool
     log_level: str
 
@@ -32,7 +36,7 @@ def parse_options(arguments: Sequence[str] | None) -> ServerOptions:
         return getattr(flags, name) or os.environ.get(f"MIXFEED_{name.upper()}") or default
 
     state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    roots = flags.data_root or filter(None, setting("data_root", ".").split(os.pathsep))
+    roots = flags.data_root or filter(None, re.split(r":(?!//)", setting("data_root", ".")))
     insecure = checks.choice("MIXFEED_INSECURE", setting("insecure", "0").lower(), _TRUTH)
     return ServerOptions(
         listen=Address.parse(setting("listen", DEFAULT_ADDRESS)),
@@ -41,8 +45,21 @@ def parse_options(arguments: Sequence[str] | None) -> ServerOptions:
         state_dir=Path(
             os.path.expanduser(setting("state_dir", f"{state_home}/mixfeed"))
         ).absolute(),
+        cache_size=_byte_count(setting("cache_size", "16GiB")),
         insecure=_TRUTH[insecure],
         log_level=checks.choice("--log-level", setting("log_level", "info").lower(), _LOG_LEVELS),
+    )
+
+
+def _byte_count(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if found:
+        number, prefix, is_binary = found.groups("")
+        unit = (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
+        if (count := int(float(number) * unit)) >= _LEAST_CACHE_BYTES:
+            return count
+    raise InvalidArgument(
+        f"--cache-size {checks.show(text)} is not a size of 1MB or more, such as 500MB or 64GiB."
     )
 
 
@@ -62,7 +79,8 @@ def _parser() -> argparse.ArgumentParser:
         "--data-root",
         action="append",
         metavar="DIR",
-        help="a folder that datasets may be read from; repeatable (default: the current folder)",
+        help="a folder, or an s3://, gs:// or az:// URL, that datasets may be read from; "
+        "repeatable (default: the current folder)",
     )
     add("--store", metavar="URL", help="redis://HOST:PORT (default: SQLite in the state folder)")
     add(
@@ -70,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="for the cache and SQLite (default: ~/.local/state/mixfeed)",
     )
+    add("--cache-size", metavar="SIZE", help="the most that the cache holds (default: 16GiB)")
     add("--insecure", action="store_const", const="1", help="allow a non-loopback --listen")
     add("--log-level", metavar="LEVEL", help=f"{', '.join(_LOG_LEVELS)} (default: info)")
     add("--version", action="version", version=f"mixfeed {version('mixfeed')}")

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -193,3 +194,20 @@ def test_a_dataset_that_shrank_is_an_error():
     datasets["A"].pop()
     with pytest.raises(DatasetChanged, match="'A' had 3 samples, but now it has none at index 2"):
         take(batcher, 2)
+
+
+def test_a_dataset_that_shrank_before_a_resume_is_an_error():
+    first, second = (
+        DataBatcher(Unsized(labelled(A=length)), {"A": 1}, batch_size=50, on_exhausted="stop")
+        for length in (100, 20)
+    )
+    first.next_batch()
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(DatasetChanged, match="'A' had at least 50 samples"):
+        second.next_batch()
+
+
+def test_a_copy_goes_on_by_itself():
+    batcher = DataBatcher(DataRegistry(labelled(A=5, B=4)), WEIGHTS, batch_size=4)
+    batcher.next_batch()
+    assert take(copy.deepcopy(batcher), 5) == take(batcher, 5)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mixfeed.records import decode_json
-from mixfeed_server.datasets.description import Options
+from mixfeed.records import decode_record
+from mixfeed_server.formats import Options
 
 
 def add(library, *paths, name="d", **options):
@@ -13,8 +13,14 @@ def add(library, *paths, name="d", **options):
 def read_all(library, dataset):
     reader = library.reader(dataset.name, dataset.fingerprint)
     if dataset.kind == "records":
-        return [decode_json(record) for record in reader.records(np.arange(dataset.size))]
+        return [decode_record(record) for record in reader.records(np.arange(dataset.size))]
     return windows(library, dataset, [0], dataset.size)[0]
+
+
+def document_starts(library, dataset):
+    out, zero = np.empty((1, dataset.size), dataset.dtype), np.array([0])
+    places = library.reader(dataset.name, dataset.fingerprint).read_windows(zero, out, zero)
+    return sorted(place for each in places for place in each.tolist())
 
 
 def windows(library, dataset, starts, width):

@@ -1,22 +1,23 @@
 """Replay: the registered bytes or a clear error, whatever happens to the files and the cache."""
 
 import os
-import random
 import shutil
 
 import numpy as np
 import pytest
 
 from mixfeed import AlreadyExists, BadData, DatasetChanged
-from mixfeed_server.datasets.description import Options
-from tests.datasets.reading import add, read_all
+from mixfeed_server.formats import Options
+from tests.datasets.reading import add, read_all, windows
 from tests.support.data import rows, write, write_jsonl, write_npy
 
 
-@pytest.fixture(params=["jsonl", "npy"])
+@pytest.fixture(params=["jsonl", "npy", "csv"])
 def path(request, data):
     if request.param == "jsonl":
         return write_jsonl(data / "a.jsonl", rows("a", 50))
+    if request.param == "csv":
+        return write(data / "a.csv", b"n\n" + b"1234\n" * 200)
     return write_npy(data / "a.npy", np.arange(5000, dtype="u2"))
 
 
@@ -80,17 +81,20 @@ def test_a_file_that_is_written_to_during_registration(library, path):
         library.add("d", [str(path)], Options(), progress=lambda done, total: path.touch())
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_damaged_cache_changes_no_byte(open_library, tmp_path, data, seed):
-    rng, library = random.Random(seed), open_library()
-    dataset = add(library, write_jsonl(data / "a.jsonl", rows("a", 50)))
-    assert read_all(library, dataset) == rows("a", 50)
-    (index,) = (tmp_path / "cache").iterdir()
-    saved, at = index.read_bytes(), rng.randrange(index.stat().st_size)
-    flipped = saved[:at] + bytes([saved[at] ^ 1 << rng.randrange(8)]) + saved[at + 1 :]
-    damage = [flipped, saved[:at], bytes(len(saved)), saved[16:] + saved[:16], rng.randbytes(800)]
-    index.write_bytes(damage[seed % 5])
-    assert read_all(library if seed % 2 else open_library(), dataset) == rows("a", 50)
+def test_a_huge_file_is_sampled_and_so_may_not_be_touched(open_library, data):
+    path, size = write(data / "a.bin", b""), 2 * 10**12
+    os.truncate(path, size)  # sparse, and hours of reading
+    dataset, before = add(open_library(), path, dtype="uint16"), path.stat()
+    assert windows(open_library(), dataset, [10**12 - 2], 2) == [[0, 0]]
+    with path.open("r+b") as file:
+        file.seek(size // 3)
+        file.write(b"\1")
+    with pytest.raises(DatasetChanged, match="its modification time"):
+        windows(open_library(), dataset, [0], 2)
+    with pytest.raises(AlreadyExists, match="may have changed since"):
+        add(open_library(), path, dtype="uint16")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert windows(open_library(), dataset, [0], 2) == [[0, 0]]
 
 
 def test_more_files_than_may_be_open(library, data):
@@ -98,4 +102,4 @@ def test_more_files_than_may_be_open(library, data):
         write_npy(data / f"{number:04}.npy", np.array([number], "u2"))
     before = len(os.listdir("/dev/fd"))
     assert read_all(library, add(library, data)) == list(range(1500))
-    assert len(os.listdir("/dev/fd")) - before < 512
+    assert len(os.listdir("/dev/fd")) - before <= 260

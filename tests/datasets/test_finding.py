@@ -3,8 +3,8 @@ import os
 import pytest
 
 from mixfeed import BadData, InvalidArgument, PermissionDenied
-from mixfeed_server.datasets.finding import find_files
-from mixfeed_server.datasets.roots import DataRoots
+from mixfeed_server.datasets.storage.finding import find_files
+from mixfeed_server.datasets.storage.roots import DataRoots
 from tests.datasets.reading import add, read_all
 from tests.support.data import write
 
@@ -54,6 +54,15 @@ def test_relative_paths_are_found_from_the_callers_folder_too(find, data):
     assert find("a.jsonl", working_directory="/elsewhere") == ["a.jsonl"]
     with pytest.raises(InvalidArgument, match="could mean"):
         find("*.jsonl", working_directory=str(data / "sub"))
+
+
+def test_no_folder_is_left_out_silently(find, data):
+    write(data / "more/license/a.jsonl", b"{}")
+    assert find("more") == find("more/*/a.jsonl") == ["more/license/a.jsonl"]
+    (data / "more/unmounted").symlink_to(data / "gone")
+    for pattern in ("more/*/a.jsonl", "more/**/*.jsonl"):
+        with pytest.raises(BadData, match="unmounted' cannot be read"):
+            find(pattern)
 
 
 def test_links_inside_the_root_repeat_no_file(find, data):

@@ -6,8 +6,9 @@ import random
 import pytest
 
 from mixfeed import BadData
-from mixfeed_server.datasets.formats import jsonl as jsonl_format
+from mixfeed_server.formats import unicode
 from tests.datasets.reading import add, contents
+from tests.formats.reading import source_of
 from tests.support.data import jsonl, public_files, rows, write, write_jsonl
 
 RECORDS = [{"text": "é\u2028\x85"}, [1, None], "text", 10**30]
@@ -51,22 +52,21 @@ def test_lines_across_read_boundaries(library, data):
         ("a.jsonl", b"{} {}\n", "line 1 is not valid JSON: Extra data at column 4"),
         ("a.jsonl", b"{}\r{}\r", "line 1 is not valid JSON"),
         ("a.jsonl", b'{}\n"caf\xe9"\n', "line 2 is not valid UTF-8"),
-        ("a.jsonl", b"[" * 100_000, "line 1 nests too deeply"),
+        ("a.jsonl", b"{}\n" + b"[" * 100_000, "line 2 nests too deeply"),
         ("a.jsonl", jsonl(rows("a", 90_000)) + b"?", "line 90001 is not valid JSON"),
     ],
     ids=range(7),
 )
-def test_a_broken_file_is_refused_with_the_place(library, data, tmp_path, name, saved, message):
+def test_a_broken_file_is_refused_with_the_place(library, data, name, saved, message):
     with pytest.raises(BadData, match=message):
         add(library, write(data / name, saved))
     assert library.catalog.all_datasets() == []
-    assert list((tmp_path / "cache").iterdir()) == []
 
 
-def test_an_endless_line_is_refused(library, data, monkeypatch):
-    monkeypatch.setattr(jsonl_format, "MAX_RECORD_BYTES", 2**21)
+def test_an_endless_line_is_refused(monkeypatch):
+    monkeypatch.setattr(unicode, "MAX_ROW_BYTES", 2**21)
     with pytest.raises(BadData, match="line 2 is longer than 2 MiB"):
-        add(library, write_jsonl(data / "a.jsonl", [1, "x" * 2**22]))
+        list(unicode.line_runs(source_of(jsonl([1, "x" * 2**22]), "a.jsonl")))
 
 
 def test_public_gsm8k(library, data):

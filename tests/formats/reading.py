@@ -11,7 +11,7 @@ def source_of(saved, name):
     return Source(name, len(saved), lambda offset, count: saved[offset : offset + count])
 
 
-def read(format, saved, name="file", **options):
+def read(format, saved, name="file", /, **options):
     """Return the rows as a trainer gets them, with any BadRows among them."""
 
     def part(start, stop):

@@ -28,8 +28,9 @@ class Run:
 
         return report
 
-    def commit(self, step, seen=None):
-        return self.apply(Cursor.commit, step, self.stored.revision if seen is None else seen)
+    def commit(self, step, seen=None, by_reporter=False):
+        seen = self.stored.revision if seen is None else seen
+        return self.apply(Cursor.commit, step, seen, by_reporter)
 
 
 @pytest.fixture
@@ -53,6 +54,15 @@ def test_relaunched_ranks_start_together(run):
     assert run.stored.step == 18
     run.join(0, 2)(25)
     assert run.stored.step == 25
+
+
+def test_ranks_that_died_just_after_a_commit_start_together(run):
+    run.join(0, 2)
+    second, seen = run.join(1, 2), run.stored.revision
+    run.commit(10, by_reporter=True)
+    assert second(11, seen) == Outcome.ACCEPTED
+    run.join(0, 2)(12)
+    assert run.stored.step == 10
 
 
 def test_one_rank_can_restart_while_the_other_goes_on(run):
@@ -89,7 +99,7 @@ def test_late_requests_cannot_undo_newer_writes(run):
     run.commit(30)
     run.commit(10)
     assert run.commit(30, seen).outcome == Outcome.ACCEPTED
-    assert report(31, seen) == Outcome.STALE
+    assert report(31, seen) == Outcome.OVERRULED
     assert run.apply(Cursor.join, 0, 1, 0, seen).outcome == Outcome.STALE
     assert run.stored.step == 10
 

@@ -187,6 +187,18 @@ class TestWithItsOwnRedis:
             assert client.get_batch("ahead", 0, 50).digest == expected[50]
         redis.start()
 
+    def test_a_hung_redis_holds_up_sealed_steps_only_once(self, stocked, server, redis):
+        stocked.create_job("ahead", {"web": 1}, global_batch_size=4, seal_ahead=100)
+        expected = unbroken(stocked, 50, "ahead")
+        stocked.get_batch("ahead", 0, 0)
+        with redis.connect() as connection:
+            connection.client_pause(600_000)
+        assert stocked.get_batch("ahead", 0, 1).digest == expected[1]
+        with server.client(timeout=4) as impatient:  # less than one wait for the store
+            assert [impatient.get_batch("ahead", 0, step).digest for step in range(50)] == expected
+            with pytest.raises(mixfeed.Unavailable):
+                impatient.add_dataset("new", "web.jsonl")
+
     @pytest.mark.parametrize("schedule", ["exact", "stochastic"])
     def test_step_50_after_everything_restarts(self, client, server, redis, data, schedule):
         client.add_dataset("a", write_npy(data / "a.npy", np.arange(5000, dtype="u2")))

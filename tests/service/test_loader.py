@@ -71,6 +71,48 @@ def test_commit_moves_the_cursor_either_way(stocked):
     assert cursor(stocked) == 3
 
 
+def test_a_report_that_was_held_back_does_not_undo_a_commit(stocked):
+    trainer = stocked.loader("run", 0, world_size=1, start_step=3)
+    next(trainer)
+    wait_until(lambda: cursor(stocked) == 3)
+    digests(trainer, 8)
+    stocked.loader("run", 0, start_step=2, auto_commit=False).commit()
+    trainer.close()
+    assert cursor(stocked) == 2
+
+
+def test_a_generator_may_yield_from_a_loader(stocked):
+    def batches(loader):
+        yield from loader
+
+    with stocked.loader("run", 0, world_size=1) as loader:
+        assert len(digests(batches(loader), 3) + digests(batches(loader), 2)) == 5
+    assert cursor(stocked) == 5
+
+
+INTERRUPTED = """
+import random, signal, sys, mixfeed
+rng, client = random.Random(0), mixfeed.Client(sys.argv[1])
+for number in range(60):
+    loader = client.loader("run", 0)
+    close = lambda *_: loader.close()
+    signal.signal(signal.SIGALRM, signal.default_int_handler if number % 6 else close)
+    try:
+        with loader:
+            next(loader)
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.001, 0.02))
+            for batch in loader:
+                pass
+    except (KeyboardInterrupt, mixfeed.MixfeedError):
+        pass
+"""
+
+
+@pytest.mark.parametrize("store_url", [None])
+def test_signals_never_hang_a_loader(stocked, server):
+    subprocess.run([sys.executable, "-c", INTERRUPTED, server.address], check=True, timeout=120)
+
+
 def test_all_ranks_may_commit_while_they_report(stocked):
     barrier = threading.Barrier(8, timeout=60)
 
@@ -122,11 +164,12 @@ def test_a_state_loads_wherever_the_history_matches(stocked):
     assert next(other).step == 0
 
 
-def test_a_running_loader_notices_a_job_made_again(stocked):
-    with stocked.loader("run", 0, prefetch=0) as loader:
-        next(loader)
+@pytest.mark.parametrize("seed", [3, 4], ids=["the same spec", "another spec"])
+def test_a_running_loader_notices_a_job_made_again(stocked, seed):
+    with stocked.loader("run", 0, world_size=1, prefetch=0) as loader:
+        digests(loader, 5)
         stocked.delete_job("run")
-        stocked.create_job("run", {"web": 1}, global_batch_size=48)
+        stocked.create_job("run", {"web": 2, "code": 1}, global_batch_size=48, seed=seed)
         with pytest.raises(StateMismatch, match="deleted and made again"):
             next(loader)
     assert (cursor(stocked), stocked.get_job("run").seal) == (0, -1)

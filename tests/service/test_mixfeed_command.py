@@ -117,7 +117,7 @@ def test_records_cannot_drive_the_terminal(run, data):
     run("dataset add odd odd.jsonl")
     run("job create odd --weights odd=1 --global-batch-size 2 --shuffle none")
     assert run("batch show odd --step 0").replace("\n", "").isprintable()
-    assert run("batch show odd --step 0 --json")["batches"][0]["samples"][1]["sample"] == "nan"
+    assert run("batch show odd --step 0 --json")["batches"][0]["samples"][1]["sample"] == "NaN"
 
 
 def test_errors_are_one_line_and_a_status(run):

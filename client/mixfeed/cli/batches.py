@@ -1,12 +1,11 @@
 """mixfeed batch ..."""
 
-import json
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
 from mixfeed.batch import Batch
-from mixfeed.cli.output import print_json, print_table
+from mixfeed.cli.output import print_json, print_table, to_json
 from mixfeed.cli.parsing import add_command, add_group
 from mixfeed.client import Client
 
@@ -58,5 +57,5 @@ def _samples(batch: Batch) -> Iterator[dict[str, Any]]:
 
 
 def _preview(sample: object) -> str:
-    text = json.dumps(sample, ensure_ascii=False)
+    text = to_json(sample, ensure_ascii=False)
     return text if len(text) <= _PREVIEW_LENGTH else text[: _PREVIEW_LENGTH - 3] + "..."

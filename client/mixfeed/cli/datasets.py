@@ -6,7 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mixfeed.cli.output import byte_amount, print_fields, print_json, print_table
+from mixfeed.cli.job_file import DATASET_OPTIONS
+from mixfeed.cli.output import byte_amount, print_fields, print_json, print_table, printable
 from mixfeed.cli.parsing import add_command, add_group
 from mixfeed.client import Client
 from mixfeed.info import DatasetInfo
@@ -20,7 +21,18 @@ def declare(groups: Any) -> None:
     add.add_argument("name")
     add.add_argument("paths", nargs="+", metavar="path", help="a file, a folder or a quoted glob")
     add.add_argument("--format", help="only needed where contents and names do not tell")
-    add.add_argument("--dtype", help="the integer type of token files without a header")
+    add.add_argument("--dtype", help="the integer type of tokens, where the files do not state it")
+    add.add_argument("--field", help="make tokens of this field: a list of integers, or text")
+    add.add_argument("--fields", nargs="+", metavar="FIELD", help="keep only these of each record")
+    add.add_argument("--tokenizer", help="a Hugging Face name or a tokenizer.json")
+    add.add_argument(
+        "--end-of-document",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="TOKEN",
+        help="the token, or its id, after each document (default: the tokenizer's usual one)",
+    )
+    add.add_argument("--delimiter", help="for CSV, where it cannot be detected")
+    add.add_argument("--skip-bad-rows", action="store_true", help="leave out and count broken rows")
     add_command(group, "list", "list the datasets", _list)
     add_command(group, "show", "show a dataset and its files", _show).add_argument("name")
     add_command(group, "remove", "forget a dataset; its files stay", _remove).add_argument("name")
@@ -38,7 +50,7 @@ def add_with_progress(client: Client, name: str, /, **options: Any) -> DatasetIn
 
 
 def _add(client: Client, flags: Namespace) -> None:
-    options = {"paths": flags.paths, "format": flags.format, "dtype": flags.dtype}
+    options = {option: getattr(flags, option) for option in DATASET_OPTIONS}
     dataset = add_with_progress(client, flags.name, **options)
     if flags.json:
         print_json(asdict(dataset))
@@ -64,6 +76,7 @@ def _show(client: Client, flags: Namespace) -> None:
             "dataset": dataset.name,
             dataset.kind: dataset.size,
             "dtype": dataset.dtype,
+            "skipped rows": dataset.skipped_rows or None,
             "files": dataset.file_count,
             "bytes": byte_amount(dataset.byte_count),
             "fingerprint": dataset.fingerprint,
@@ -77,6 +90,8 @@ def _show(client: Client, flags: Namespace) -> None:
     )
     if rest := dataset.file_count - len(shown):
         print(f"and {rest:,} more files, which --json lists")
+    for file in [file for file in dataset.files if file.skipped_rows][:_MOST_FILES_SHOWN]:
+        print(printable(f"{file.path}: skipped {file.skipped_rows:,}; {file.first_skipped}"))
 
 
 def _remove(client: Client, flags: Namespace) -> None:

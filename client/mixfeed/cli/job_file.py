@@ -3,7 +3,6 @@
 import codecs
 import inspect
 import tomllib
-from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,24 @@ from mixfeed.errors import InvalidArgument
 
 _MOST_BYTES = 2**23
 
+_JOB_OPTIONS = list(inspect.signature(Client.create_job).parameters)[1:]
+DATASET_OPTIONS = [
+    option
+    for option in inspect.signature(Client.add_dataset).parameters
+    if option not in ("self", "name", "progress")
+]
+
 
 def read_job_file(path: str) -> dict[str, Any]:
     """Return the options. Under "datasets" are any arguments for `Client.add_dataset`, by name."""
     options = _parse(path)
-    _check_keys(repr(path), options, [*_options_of(Client.create_job), "datasets"])
+    _check_keys(repr(path), options, [*_JOB_OPTIONS, "datasets"])
     datasets = options.get("datasets", {})
     if not isinstance(datasets, dict):
         raise InvalidArgument(f"{path!r}: write each dataset as a table, [datasets.NAME].")
-    known = [key for key in _options_of(Client.add_dataset) if key not in ("name", "progress")]
     for name, dataset in datasets.items():
         where = f"Dataset {checks.show(name)} in {path!r}"
-        _check_keys(where, dataset if isinstance(dataset, dict) else {}, known)
+        _check_keys(where, dataset if isinstance(dataset, dict) else {}, DATASET_OPTIONS)
         if not isinstance(dataset, dict) or "paths" not in dataset:
             raise InvalidArgument(f'{where} needs paths = ["..."].')
     return options
@@ -50,10 +55,6 @@ def _parse(path: str) -> dict[str, Any]:
         raise InvalidArgument(f"{path!r} is not UTF-8 at byte {error.start}.") from None
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise InvalidArgument(f"{path!r} is not valid TOML: {error}.") from None
-
-
-def _options_of(method: Callable[..., object]) -> list[str]:
-    return list(inspect.signature(method).parameters)[1:]
 
 
 def _check_keys(where: str, table: dict[str, Any], known: list[str]) -> None:

@@ -1,9 +1,10 @@
 """Prints tables and JSON. Users' text is shown, never obeyed by the terminal."""
 
+import base64
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+
+import numpy as np
 
 
 def printable(text: str) -> str:
@@ -11,7 +12,16 @@ def printable(text: str) -> str:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_strict(value), indent=2))
+    # JSON has no NaN or infinity, but records may: they become strings.
+    print(json.dumps(json.loads(to_json(value), parse_constant=str), indent=2))
+
+
+def to_json(value: object, ensure_ascii: bool = True) -> str:
+    """Bytes become base64, and other values that JSON lacks become text."""
+    try:
+        return json.dumps(value, default=_plain, ensure_ascii=ensure_ascii)
+    except TypeError:  # a mapping has keys that JSON cannot have
+        return json.dumps(_with_text_keys(value), default=_plain, ensure_ascii=ensure_ascii)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -49,10 +59,13 @@ def _cell(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, but records may."""
+def _plain(value: object) -> object:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if isinstance(value, np.ndarray) else str(value)
+
+
+def _with_text_keys(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return {str(_plain(key)): _with_text_keys(item) for key, item in value.items()}
+    return list(map(_with_text_keys, value)) if isinstance(value, list) else value

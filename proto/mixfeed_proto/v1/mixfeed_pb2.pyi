@@ -56,6 +56,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """UNAVAILABLE: the server is stopping or cannot reach its store. Try again."""
     REASON_UNREADABLE_STATE: _Reason.ValueType  # 11
     """DATA_LOSS: a stored value is damaged, or was written by a later release."""
+    REASON_READ_FAILED: _Reason.ValueType  # 12
+    """FAILED_PRECONDITION: the cache cannot be written, or an object store refuses."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a call failed. Each comment starts with the status code that goes with it."""
@@ -84,6 +86,8 @@ REASON_UNAVAILABLE: Reason.ValueType  # 10
 """UNAVAILABLE: the server is stopping or cannot reach its store. Try again."""
 REASON_UNREADABLE_STATE: Reason.ValueType  # 11
 """DATA_LOSS: a stored value is damaged, or was written by a later release."""
+REASON_READ_FAILED: Reason.ValueType  # 12
+"""FAILED_PRECONDITION: the cache cannot be written, or an object store refuses."""
 global___Reason = Reason
 
 @typing.final
@@ -104,6 +108,7 @@ class Dataset(google.protobuf.message.Message):
     FILE_COUNT_FIELD_NUMBER: builtins.int
     BYTE_COUNT_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    SKIPPED_ROWS_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
     """"records" or "tokens"."""
@@ -115,6 +120,8 @@ class Dataset(google.protobuf.message.Message):
     """A hash of the files' contents and order, but not of their paths."""
     file_count: builtins.int
     byte_count: builtins.int
+    skipped_rows: builtins.int
+    """Left out under `skip_bad_rows`."""
     @property
     def formats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -133,8 +140,9 @@ class Dataset(google.protobuf.message.Message):
         file_count: builtins.int = ...,
         byte_count: builtins.int = ...,
         files: collections.abc.Iterable[global___DatasetFile] | None = ...,
+        skipped_rows: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["byte_count", b"byte_count", "dtype", b"dtype", "file_count", b"file_count", "files", b"files", "fingerprint", b"fingerprint", "formats", b"formats", "kind", b"kind", "name", b"name", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["byte_count", b"byte_count", "dtype", b"dtype", "file_count", b"file_count", "files", b"files", "fingerprint", b"fingerprint", "formats", b"formats", "kind", b"kind", "name", b"name", "size", b"size", "skipped_rows", b"skipped_rows"]) -> None: ...
 
 global___Dataset = Dataset
 
@@ -147,12 +155,17 @@ class DatasetFile(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     BYTE_COUNT_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    SKIPPED_ROWS_FIELD_NUMBER: builtins.int
+    FIRST_SKIPPED_FIELD_NUMBER: builtins.int
     path: builtins.str
     format: builtins.str
     size: builtins.int
     """How many records or tokens."""
     byte_count: builtins.int
     digest: builtins.str
+    skipped_rows: builtins.int
+    first_skipped: builtins.str
+    """The place and the cause of the first."""
     def __init__(
         self,
         *,
@@ -161,8 +174,10 @@ class DatasetFile(google.protobuf.message.Message):
         size: builtins.int = ...,
         byte_count: builtins.int = ...,
         digest: builtins.str = ...,
+        skipped_rows: builtins.int = ...,
+        first_skipped: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["byte_count", b"byte_count", "digest", b"digest", "format", b"format", "path", b"path", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["byte_count", b"byte_count", "digest", b"digest", "first_skipped", b"first_skipped", "format", b"format", "path", b"path", "size", b"size", "skipped_rows", b"skipped_rows"]) -> None: ...
 
 global___DatasetFile = DatasetFile
 
@@ -175,16 +190,37 @@ class AddDatasetRequest(google.protobuf.message.Message):
     WORKING_DIRECTORY_FIELD_NUMBER: builtins.int
     FORMAT_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    TOKENIZER_FIELD_NUMBER: builtins.int
+    END_TOKEN_FIELD_NUMBER: builtins.int
+    END_TOKEN_ID_FIELD_NUMBER: builtins.int
+    DELIMITER_FIELD_NUMBER: builtins.int
+    SKIP_BAD_ROWS_FIELD_NUMBER: builtins.int
     name: builtins.str
     working_directory: builtins.str
     """A relative path is looked for here and in each data root, and must be found in only one."""
     format: builtins.str
     """Empty: recognise each file's format."""
     dtype: builtins.str
-    """The integer type of token files that do not state theirs."""
+    """The integer type of tokens, where the files do not state it."""
+    field: builtins.str
+    """Makes tokens of this field of each row: a list of integers, or text for `tokenizer`."""
+    tokenizer: builtins.str
+    """A Hugging Face name, or the path of a tokenizer.json under a data root."""
+    end_token: builtins.str
+    end_token_id: builtins.int
+    delimiter: builtins.str
+    """For CSV. Empty: detect it."""
+    skip_bad_rows: builtins.bool
+    """Leave out and count broken rows, where the default is to fail."""
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Files, folders or globs on the server, under its data roots."""
+        """Files, folders, globs or object store URLs on the server, under its data roots."""
+
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Keeps only these fields of each record."""
 
     def __init__(
         self,
@@ -194,8 +230,17 @@ class AddDatasetRequest(google.protobuf.message.Message):
         working_directory: builtins.str = ...,
         format: builtins.str = ...,
         dtype: builtins.str = ...,
+        field: builtins.str = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        tokenizer: builtins.str = ...,
+        end_token: builtins.str = ...,
+        end_token_id: builtins.int = ...,
+        delimiter: builtins.str = ...,
+        skip_bad_rows: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "format", b"format", "name", b"name", "paths", b"paths", "working_directory", b"working_directory"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_of_document", b"end_of_document", "end_token", b"end_token", "end_token_id", b"end_token_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["delimiter", b"delimiter", "dtype", b"dtype", "end_of_document", b"end_of_document", "end_token", b"end_token", "end_token_id", b"end_token_id", "field", b"field", "fields", b"fields", "format", b"format", "name", b"name", "paths", b"paths", "skip_bad_rows", b"skip_bad_rows", "tokenizer", b"tokenizer", "working_directory", b"working_directory"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["end_of_document", b"end_of_document"]) -> typing.Literal["end_token", "end_token_id"] | None: ...
 
 global___AddDatasetRequest = AddDatasetRequest
 
@@ -566,6 +611,7 @@ class Batch(google.protobuf.message.Message):
     ENDS_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    DOCUMENT_STARTS_FIELD_NUMBER: builtins.int
     step: builtins.int
     rank: builtins.int
     world_size: builtins.int
@@ -580,7 +626,9 @@ class Batch(google.protobuf.message.Message):
     indices: builtins.bytes
     """Per sample, an int64: its index in its dataset."""
     data: builtins.bytes
-    """The samples, end to end. A record is one JSON value in UTF-8."""
+    """The samples, end to end. A record is one JSON value in UTF-8, or else the byte 0xC1 and one
+    MessagePack value, with the extension types that docs/formats.md lists.
+    """
     ends: builtins.bytes
     """Per sample, an int64: where it ends in `data`."""
     dtype: builtins.str
@@ -589,6 +637,8 @@ class Batch(google.protobuf.message.Message):
     """XXH3-128 with seed 0, as 32 hexadecimal digits, of these bytes joined: `dtype`, a zero byte,
     the number of samples as an int64, `ends`, `data`.
     """
+    document_starts: builtins.bytes
+    """Ascending int32: each token of `data` that is the first of a document, where that is known."""
     @property
     def dataset_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The datasets that occur in this batch."""
@@ -609,8 +659,9 @@ class Batch(google.protobuf.message.Message):
         ends: builtins.bytes = ...,
         dtype: builtins.str = ...,
         digest: builtins.str = ...,
+        document_starts: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "dataset_names", b"dataset_names", "datasets", b"datasets", "digest", b"digest", "dtype", b"dtype", "ends", b"ends", "epochs", b"epochs", "indices", b"indices", "next_history_hash", b"next_history_hash", "position", b"position", "rank", b"rank", "step", b"step", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "dataset_names", b"dataset_names", "datasets", b"datasets", "digest", b"digest", "document_starts", b"document_starts", "dtype", b"dtype", "ends", b"ends", "epochs", b"epochs", "indices", b"indices", "next_history_hash", b"next_history_hash", "position", b"position", "rank", b"rank", "step", b"step", "world_size", b"world_size"]) -> None: ...
 
 global___Batch = Batch
 
@@ -654,19 +705,23 @@ class Place(google.protobuf.message.Message):
     JOB_ID_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     HISTORY_HASH_FIELD_NUMBER: builtins.int
+    UID_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     step: builtins.int
     """The next step to read or train."""
     history_hash: builtins.str
     """The history hash of that step. If set and not the job's own: REASON_STATE_MISMATCH."""
+    uid: builtins.str
+    """If set and not the job's uid: REASON_STATE_MISMATCH."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
         step: builtins.int = ...,
         history_hash: builtins.str = ...,
+        uid: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["history_hash", b"history_hash", "job_id", b"job_id", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["history_hash", b"history_hash", "job_id", b"job_id", "step", b"step", "uid", b"uid"]) -> None: ...
 
 global___Place = Place
 
@@ -817,8 +872,13 @@ class CommitRequest(google.protobuf.message.Message):
 
     PLACE_FIELD_NUMBER: builtins.int
     SEEN_REVISION_FIELD_NUMBER: builtins.int
+    BY_REPORTER_FIELD_NUMBER: builtins.int
     seen_revision: builtins.int
     """A revision read after the caller decided to commit."""
+    by_reporter: builtins.bool
+    """Whether the caller also reports progress for a rank. If not, the commit overrules every
+    report that is on its way.
+    """
     @property
     def place(self) -> global___Place: ...
     def __init__(
@@ -826,9 +886,10 @@ class CommitRequest(google.protobuf.message.Message):
         *,
         place: global___Place | None = ...,
         seen_revision: builtins.int = ...,
+        by_reporter: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["place", b"place", "seen_revision", b"seen_revision"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_reporter", b"by_reporter", "place", b"place", "seen_revision", b"seen_revision"]) -> None: ...
 
 global___CommitRequest = CommitRequest
 
@@ -852,6 +913,8 @@ class CursorWrite(google.protobuf.message.Message):
         """The cursor was set since `seen_revision`. Send again, with this revision and ticket."""
         OUTCOME_SUPERSEDED: CursorWrite._Outcome.ValueType  # 3
         """A later loader reports for this rank, or with another world size. Send no more."""
+        OUTCOME_OVERRULED: CursorWrite._Outcome.ValueType  # 4
+        """A commit came since `seen_revision`, and stands. Report the next step with this revision."""
 
     class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
     OUTCOME_UNSPECIFIED: CursorWrite.Outcome.ValueType  # 0
@@ -860,6 +923,8 @@ class CursorWrite(google.protobuf.message.Message):
     """The cursor was set since `seen_revision`. Send again, with this revision and ticket."""
     OUTCOME_SUPERSEDED: CursorWrite.Outcome.ValueType  # 3
     """A later loader reports for this rank, or with another world size. Send no more."""
+    OUTCOME_OVERRULED: CursorWrite.Outcome.ValueType  # 4
+    """A commit came since `seen_revision`, and stands. Report the next step with this revision."""
 
     OUTCOME_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int

@@ -63,10 +63,7 @@ class Sources:
                 index += 1
                 yield sample
             if index < length:
-                raise DatasetChanged(
-                    f"Dataset {name!r} had {length:,} samples, but now it has none at index "
-                    f"{index:,}. get_iterator must start the same samples anew on every call."
-                )
+                raise _shrunk(name, f"{length:,}", index)
             draw += length - start
         raise RanOut(name)
 
@@ -77,12 +74,18 @@ class Sources:
 
     def _first_pass(self, name: str, draw: int) -> Generator[Any, None, int]:
         """Yield until the iterator ends, learn the length from that, and return the next draw."""
+        start = draw
         for sample in self._open(name, draw):
             if name in self.lengths.jumped:
                 self.lengths = replace(self.lengths, jumped=self.lengths.jumped - {name})
             draw += 1
             yield sample
-        self._learn(name, self._search_length(name, draw) if name in self.lengths.jumped else draw)
+        if name in self.lengths.jumped:
+            self._learn(name, self._search_length(name, draw))
+        elif draw == start > 0 and not self._has(name, draw - 1):
+            raise _shrunk(name, f"at least {draw:,}", draw - 1)
+        else:
+            self._learn(name, draw)
         return draw
 
     def _search_length(self, name: str, at_most: int) -> int:
@@ -113,6 +116,13 @@ class Sources:
                 stacklevel=1,
             )
         return itertools.islice(self._get_iterator(name), offset, None)
+
+
+def _shrunk(name: str, length: str, index: int) -> DatasetChanged:
+    return DatasetChanged(
+        f"Dataset {name!r} had {length} samples, but now it has none at index {index:,}. "
+        "get_iterator must start the same samples anew on every call."
+    )
 
 
 def empty_dataset_error(name: str) -> InvalidArgument:

@@ -43,6 +43,10 @@ class Stream:
         self._iterators: dict[str, Iterator[Any]] = {}
         self._move_to(place)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy opens its own iterators."""
+        return type(self), (self._sources, self.place, self._on_exhausted)
+
     def read(self, count: int) -> list[Any]:
         samples: list[Any] = []
         while len(samples) < count:

@@ -1,6 +1,6 @@
 """The registry of datasets, and of which jobs use them.
 
-All of it is in one space of the store, so "a dataset in use cannot be removed" holds across
+Both are listed in one space of the store, so "a dataset in use cannot be removed" holds across
 servers: a job is entered only if its datasets are still there, and a dataset is removed only if
 no job was entered since its users were looked up.
 """
@@ -11,12 +11,12 @@ import msgspec
 
 from mixfeed import checks
 from mixfeed.errors import AlreadyExists, DatasetInUse, NotFound
-from mixfeed_server.datasets.description import Dataset, Files
+from mixfeed_server.datasets.description import Dataset, Files, describe, moved
 from mixfeed_server.mix import differences
 from mixfeed_server.store.interface import Store
 from mixfeed_server.store.values import Value, decode, encode
 
-_SPACE = "catalog"
+_SPACE, _TOKENIZERS, _BLOCKS = "catalog", "tokenizers", "blocks"
 _DATASET, _FILES, _JOB, _USES, _LAST_ENTRY = "dataset/", "files/", "job/", "uses/", "last-entry"
 
 
@@ -26,6 +26,10 @@ class _JobEntry(Value, frozen=True):
 
 class _Uses(Value, frozen=True):
     datasets: tuple[str, ...]
+
+
+class _Text(Value, frozen=True):
+    text: str
 
 
 class Catalog:
@@ -47,21 +51,38 @@ class Catalog:
         (raw,) = self._store.read(_SPACE, [_FILES + name])
         return decode(raw, Files, f"dataset {name!r}") if raw else None
 
-    def add_dataset(self, dataset: Dataset, files: Files) -> None:
+    def add_dataset(self, dataset: Dataset, files: Files) -> tuple[Dataset, Files]:
         """Record a dataset. If it is there with the same contents, only its paths change."""
-        key, files_key = _DATASET + dataset.name, _FILES + dataset.name
-        changes = {key: encode(dataset), files_key: encode(files)}
+        name = dataset.name
+        key, files_key = _DATASET + name, _FILES + name
         while True:
             raw, raw_files = self._store.read(_SPACE, [key, files_key])
             if raw and raw_files:
-                old = self._dataset(dataset.name, raw)
-                if old.fingerprint != dataset.fingerprint:
-                    old_files = decode(raw_files, Files, f"dataset {dataset.name!r}")
-                    raise _other_contents(dataset.name, old_files, files)
-                if raw_files == changes[files_key]:
-                    return
-            if self._store.swap(_SPACE, {key: raw}, changes):
-                return
+                old_files = decode(raw_files, Files, f"dataset {name!r}")
+                if self._dataset(name, raw).fingerprint != dataset.fingerprint:
+                    raise _other_contents(name, old_files, files)
+                files = moved(name, old_files, files)
+                dataset = describe(name, files)
+                if files == old_files:
+                    return dataset, files
+            if self._store.swap(
+                _SPACE, {key: raw}, {key: encode(dataset), files_key: encode(files)}
+            ):
+                return dataset, files
+
+    def keep_tokenizer(self, digest: str, definition: str) -> None:
+        if digest not in self._store.keys(_TOKENIZERS, digest):
+            self._store.swap(_TOKENIZERS, {digest: None}, {digest: encode(_Text(text=definition))})
+
+    def tokenizer_definition(self, digest: str) -> str:
+        (raw,) = self._store.read(_TOKENIZERS, [digest])
+        return decode(raw or b"", _Text, f"tokenizer {digest}").text
+
+    def first_digest(self, block: str, digest: str) -> str:
+        """Return the digest that a block had when it was first built, which may be now."""
+        while (raw := self._store.read(_BLOCKS, [block])[0]) is None:
+            self._store.swap(_BLOCKS, {block: None}, {block: encode(_Text(text=digest))})
+        return decode(raw, _Text, f"block {block}").text
 
     def remove_dataset(self, name: str, fingerprint: str = "") -> None:
         """With a fingerprint, succeed also if that dataset is already gone."""
@@ -135,6 +156,7 @@ def _other_contents(name: str, old: Files, new: Files) -> AlreadyExists:
     def summary(files: Files) -> dict[str, object]:
         return {
             **msgspec.structs.asdict(files.options),
+            "tokenizer digest": files.tokenizer and files.tokenizer.digest,
             "file": {f.path: f"{f.size:,} items, digest {f.digest[:12]}" for f in files.files},
         }
 

@@ -2,51 +2,106 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from mixfeed.errors import InvalidArgument
+from mixfeed.errors import AlreadyExists, InvalidArgument
+from mixfeed_server.formats.interface import Options
 from mixfeed_server.store.values import Part, Value
+
+SAMPLED = "sampled:"
+SPAN_BYTES = 16  # a block of records starts with an int64 start and end for each
 
 
 class Stamp(NamedTuple):
-    """Changes whenever a file's contents may have. Unlike mtime, ctime cannot be set back."""
+    """Changes whenever a file's contents may have."""
 
     byte_count: int
-    mtime_ns: int
-    ctime_ns: int
-
-    @classmethod
-    def of(cls, descriptor: int) -> "Stamp":
-        status = os.fstat(descriptor)
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    modified: str  # a file's mtime in nanoseconds, or an object's ETag
+    ctime_ns: int = 0  # unlike mtime, it cannot be set back
 
 
-class Options(Part, frozen=True, omit_defaults=True):
-    """What the user said about how to read the files."""
+class Original(Part, frozen=True):
+    """One of the user's files, as it was at registration."""
 
-    format: str = ""
-    dtype: str = ""
-
-
-class File(Part, frozen=True, omit_defaults=True):
     path: str
     stamp: Stamp
-    digest: str
+    digest: str  # of all its bytes or, after the prefix SAMPLED, of some
+
+    @property
+    def is_remote(self) -> bool:
+        return not self.path.startswith("/")
+
+    def visible_change(self, now: Stamp) -> str:
+        """Say how a stamp alone shows that the file is not, or may not be, this one."""
+        then = self.stamp
+        if now.byte_count != then.byte_count:
+            return f"it had {then.byte_count:,} bytes and now has {now.byte_count:,}"
+        if self.digest.startswith(SAMPLED) and now.modified != then.modified:
+            # Only a sample of it was hashed, which a small change would slip past.
+            label = "ETag" if self.is_remote else "modification time, in nanoseconds,"
+            return f"its {label} was {then.modified} and is now {now.modified}"
+        return ""
+
+
+class Block(NamedTuple):
+    """Rows that are cached together. Blocks with one `start` are a run: it is read in one go."""
+
+    start: int  # the Cut at which the run starts
+    rows: int
+    size: int  # records or tokens
+    byte_count: int
+    digest: str  # empty if registration did not read the block
+
+
+class File(Original, frozen=True, omit_defaults=True):
     format: str
     size: int  # records or tokens
-    dtype: str = ""  # of tokens as they lie in the file, such as "<u2"
-    data_offset: int = 0  # of the first token, in bytes
-    index_digest: str = ""  # of a file that belongs to this one, such as Megatron's .idx
+    dtype: str = ""  # of its tokens, with the byte order, such as "<u2"
+
+    # A file of rows:
+    blocks: tuple[Block, ...] = ()
+    has_records_in_place: bool = False
+    fields_found: tuple[str, ...] = ()
+    skipped_rows: int = 0
+    first_skipped: str = ""
+
+    # A file that is a flat run of tokens, which is cached in chunks if it is remote:
+    data_offset: int = 0
+    chunk_size: int = 0  # in tokens
+    index: Original | None = None  # Megatron's .idx
+    documents_before: tuple[int, ...] = ()  # each chunk, and the end
+
+    @property
+    def data_bytes(self) -> int:
+        if self.chunk_size:
+            return self.size * np.dtype(self.dtype).itemsize
+        return sum(block.byte_count for block in self.blocks)
+
+    @property
+    def cache_bytes(self) -> int:
+        if self.chunk_size:
+            return self.is_remote * self.data_bytes + bool(self.index) * self.size // 8
+        is_in_place = self.has_records_in_place and not self.is_remote
+        return self.size * SPAN_BYTES if is_in_place else self.data_bytes
+
+
+class Tokenizer(Part, frozen=True):
+    """A tokenizer that is pinned by content. The store keeps its definition under the digest."""
+
+    digest: str
+    end_of_document: int
+    dtype: str
 
 
 class Files(Value, frozen=True):
     """Kept apart from the Dataset, which is listed and compared far more often."""
 
     options: Options
+    tokenizer: Tokenizer | None
     files: tuple[File, ...]
 
 
@@ -58,21 +113,23 @@ class Dataset(Value, frozen=True):
     fingerprint: str
     formats: tuple[str, ...]
     file_count: int
-    byte_count: int
+    byte_count: int  # of the files
+    data_bytes: int  # of the samples
+    cache_bytes: int  # that it takes to hold all of it
+    is_remote: bool
+    skipped_rows: int
 
 
-def describe(name: str, files: Sequence[File]) -> Dataset:
+def describe(name: str, described: Files) -> Dataset:
+    files, options, tokenizer = described.files, described.options, described.tokenizer
     filled = [file for file in files if file.size]
-    if not filled:
-        raise InvalidArgument(f"Dataset {name!r} would be empty: {files[0].path!r} has no samples.")
-    for file in filled:
-        if bool(file.dtype) != bool(filled[0].dtype):
-            raise InvalidArgument(
-                f"Dataset {name!r} mixes records and tokens: {filled[0].path!r} is "
-                f"{filled[0].format} but {file.path!r} is {file.format}. Make two datasets."
-            )
-    # Paths stay out, so that the same data in another place is the same dataset.
-    contents = [[f.format, f.digest, f.size, f.dtype, f.data_offset, f.index_digest] for f in files]
+    _check_together(name, described, filled)
+    # Paths and blocks stay out, so that the same data in another place is the same dataset.
+    contents = [
+        [options.field, options.fields, options.delimiter],
+        tokenizer and [tokenizer.digest, tokenizer.end_of_document],
+        [[f.format, f.digest, f.size, f.dtype, f.index and f.index.digest] for f in files],
+    ]
     return Dataset(
         name=name,
         kind="tokens" if filled[0].dtype else "records",
@@ -82,7 +139,42 @@ def describe(name: str, files: Sequence[File]) -> Dataset:
         formats=tuple(sorted({file.format for file in filled})),
         file_count=len(files),
         byte_count=sum(file.stamp.byte_count for file in files),
+        data_bytes=sum(file.data_bytes for file in files),
+        cache_bytes=sum(file.cache_bytes for file in files),
+        is_remote=any(file.is_remote for file in files),
+        skipped_rows=sum(file.skipped_rows for file in files),
     )
+
+
+def moved(name: str, old: Files, new: Files) -> Files:
+    """Return the old description, whose blocks jobs rely on, with the new paths."""
+    files = []
+    for before, now in zip(old.files, new.files, strict=True):
+        if before.path == now.path and (problem := before.visible_change(now.stamp)):
+            raise AlreadyExists(
+                f"Dataset {name!r} exists, and {now.path!r} may have changed since: {problem}. "
+                "Put the original back, or add the files under a new name."
+            )
+        files.append(replace(before, path=now.path, stamp=now.stamp, index=now.index))
+    return replace(old, files=tuple(files))
+
+
+def _check_together(name: str, described: Files, filled: Sequence[File]) -> None:
+    if not filled:
+        first = described.files[0]
+        cause = f" Its {first.first_skipped}." if first.first_skipped else ""
+        raise InvalidArgument(
+            f"Dataset {name!r} would be empty: {first.path!r} has no samples.{cause}"
+        )
+    for file in filled:
+        if bool(file.dtype) != bool(filled[0].dtype):
+            raise InvalidArgument(
+                f"Dataset {name!r} mixes records and tokens: {filled[0].path!r} is "
+                f"{filled[0].format} but {file.path!r} is {file.format}. Make two datasets."
+            )
+    for field in described.options.fields:
+        if not any(field in file.fields_found for file in filled):
+            raise InvalidArgument(f"fields names {field!r}, which no row of dataset {name!r} has.")
 
 
 def common_dtype(dtypes: Iterable[str]) -> str:

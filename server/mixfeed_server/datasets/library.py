@@ -1,27 +1,34 @@
 """Registers datasets and hands out their readers, which all jobs share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
 
 from mixfeed import checks
-from mixfeed.errors import StateMismatch
-from mixfeed_server.datasets import formats
-from mixfeed_server.datasets.cache import Cache
+from mixfeed.errors import InvalidArgument, ReadFailed, StateMismatch, Unavailable
+from mixfeed_server.datasets import tokenizers
 from mixfeed_server.datasets.catalog import Catalog
-from mixfeed_server.datasets.description import Dataset, File, Files, Options, describe
-from mixfeed_server.datasets.finding import find_files
-from mixfeed_server.datasets.open_files import OpenFiles
-from mixfeed_server.datasets.reader import Reader
-from mixfeed_server.datasets.roots import DataRoots
-from mixfeed_server.datasets.scanning import Progress, scan_files
+from mixfeed_server.datasets.description import Dataset, Files, Tokenizer, describe
+from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.reading.fetching import Fetcher
+from mixfeed_server.datasets.reading.originals import Originals
+from mixfeed_server.datasets.reading.reader import Reader
+from mixfeed_server.datasets.reading.row_files import Supplies
+from mixfeed_server.datasets.registration import Progress, Registration
+from mixfeed_server.datasets.storage.finding import find_files
+from mixfeed_server.datasets.storage.roots import DataRoots
+from mixfeed_server.formats import registry
+from mixfeed_server.formats.interface import Options
+from mixfeed_server.formats.tokens import DTYPES
 from mixfeed_server.lru import Lru
 from mixfeed_server.mix import MAX_DATASETS
 
 
 class Library:
     def __init__(self, catalog: Catalog, roots: DataRoots, cache: Cache) -> None:
-        self.catalog = catalog
-        self._roots, self._cache = roots, cache
-        self._open_files = OpenFiles(roots, cache)
+        self.catalog, self.cache_capacity, self._roots = catalog, cache.capacity, roots
+        self._supplies = Supplies(Originals(roots, cache), Fetcher(cache), catalog)
         self._readers: Lru[tuple[str, str], Reader] = Lru(2 * MAX_DATASETS)
 
     def add(
@@ -32,14 +39,24 @@ class Library:
         working_directory: str = "",
         progress: Progress = lambda done, total: None,
     ) -> tuple[Dataset, Files]:
-        """Nothing is stored until every file has been read, and then in one write."""
-        checks.name("name", name)
-        options = formats.check_options(options)
-        paths = find_files(self._roots, patterns, working_directory)
-        scanned = self._already_scanned(name, options)
-        found = scan_files(self._roots, self._cache, paths, options, scanned, progress)
-        dataset, files = describe(name, found), Files(options=options, files=found)
-        self.catalog.add_dataset(dataset, files)
+        """Nothing is stored until every file has been read."""
+        options = _checked(options)
+        old = self.catalog.files_if_any(checks.name("name", name))
+        old = old if old and old.options == options else None
+        tokenizer, definition = self._tokenizer(options, old, working_directory)
+        scanned = (
+            {file.path: file for file in old.files} if old and old.tokenizer == tokenizer else {}
+        )
+        registration = Registration(self._supplies, options, tokenizer, progress)
+        with _storage_outage_as_failure():
+            paths = find_files(self._roots, patterns, working_directory)
+            found = registration.scan(paths, scanned, lambda digest: definition)
+
+        files = Files(options=options, tokenizer=tokenizer, files=found)
+        dataset = describe(name, files)
+        if tokenizer:
+            self.catalog.keep_tokenizer(tokenizer.digest, definition)
+        dataset, files = self.catalog.add_dataset(dataset, files)
         self.forget_reader(name, dataset.fingerprint)
         return dataset, files
 
@@ -51,15 +68,52 @@ class Library:
             raise StateMismatch(
                 f"Dataset {name!r} is no longer the one that the job was made with."
             )
-        return self._readers.put((name, fingerprint), Reader(files.files, self._open_files))
+        return self._readers.put((name, fingerprint), Reader(files, self._supplies))
 
     def forget_reader(self, name: str, fingerprint: str) -> None:
         """Look the dataset's paths up again next time, in case its files have moved."""
         self._readers.discard((name, fingerprint))
 
-    def _already_scanned(self, name: str, options: Options) -> dict[str, File]:
-        files = self.catalog.files_if_any(name)
-        if files is None or files.options != options:
-            return {}
-        # A stamp does not cover an index file, so those pairs are read again.
-        return {file.path: file for file in files.files if not file.index_digest}
+    def _tokenizer(
+        self, options: Options, old: Files | None, working_directory: str
+    ) -> tuple[Tokenizer | None, str]:
+        if not options.tokenizer:
+            return None, ""
+        if old and old.tokenizer and tokenizers.is_hub_name(options.tokenizer):
+            # A relaunch must not depend on the Hub, or on what it holds by then.
+            return old.tokenizer, self.catalog.tokenizer_definition(old.tokenizer.digest)
+        with _storage_outage_as_failure():
+            definition = tokenizers.read_definition(
+                self._roots, options.tokenizer, working_directory
+            )
+        return tokenizers.pin(definition, options), definition
+
+
+@contextmanager
+def _storage_outage_as_failure() -> Iterator[None]:
+    """Trainers wait out an object store's outage. At registration, a wrong endpoint is likelier."""
+    try:
+        yield
+    except Unavailable as error:
+        raise ReadFailed(str(error)) from None
+
+
+def _checked(options: Options) -> Options:
+    if options.format:
+        checks.choice(
+            "format", options.format, [*registry.record_formats(), *registry.TOKEN_FORMATS]
+        )
+    if options.dtype:
+        checks.choice("dtype", options.dtype, DTYPES)
+    if options.fields and (options.field or options.tokenizer):
+        raise InvalidArgument(
+            "Give fields= to keep parts of records, or field= for tokens; not both."
+        )
+    if options.end_of_document is not None and not options.tokenizer:
+        raise InvalidArgument("end_of_document= needs tokenizer=.")
+    if len(options.delimiter) > 1 or options.delimiter in ('"', "\n", "\r"):
+        raise InvalidArgument(
+            f"delimiter={checks.show(options.delimiter)} is not one plain character."
+        )
+    field = options.field or ("text" if options.tokenizer else "")
+    return replace(options, field=field, fields=tuple(sorted(set(options.fields))))

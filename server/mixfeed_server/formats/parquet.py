@@ -31,6 +31,12 @@ def outline(source: Source) -> list[tuple[int, int, int]]:
         return _groups(_open(guard.source))
 
 
+def column_names(source: Source) -> list[str]:
+    guard = arrow_rows.Guard(source, "Parquet")
+    with guard.at("the footer"):
+        return list(_open(guard.source).schema_arrow.names)
+
+
 def read(source: Source, options: Options, start: int, stop: int | None) -> Iterator[object]:
     guard = arrow_rows.Guard(source, "Parquet")
     with guard.at("the footer"):

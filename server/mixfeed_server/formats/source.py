@@ -9,7 +9,7 @@ from typing import Any
 from mixfeed.errors import BadData
 from mixfeed_server.formats import compression
 
-_HEAD_BYTES = 2**12
+_HEAD_BYTES, _KEPT_BYTES = 2**12, 2**19
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 2**16, 2**22
 
 
@@ -27,7 +27,7 @@ class Source:
     @cached_property
     def compression(self) -> str | None:
         """Either "gzip", "zstd" or None."""
-        return compression.recognise(self._stored_head)
+        return compression.recognise(self._start)
 
     @cached_property
     def suffix(self) -> str:
@@ -38,12 +38,21 @@ class Source:
     @cached_property
     def head(self) -> bytes:
         """The first 4 KiB of the contents, decompressed."""
-        return self.stream().read(_HEAD_BYTES) if self.compression else self._stored_head
+        return self.stream().read(_HEAD_BYTES) if self.compression else self._start
 
     def read(self, offset: int, count: int) -> bytes:
         """Return stored bytes. There are fewer than `count` only at the end of the file."""
         count = min(count, self.size - offset)
-        return self._read(offset, count) if count > 0 and offset >= 0 else b""
+        if count <= 0 or offset < 0:
+            return b""
+        if offset > _KEPT_BYTES or not self.compression or offset > len(self._start):
+            return self._read(offset, count)
+        # A compressed file is looked into before it is read, and a look costs much of a small one.
+        known = self._start[offset : offset + count]
+        rest = self._read(offset + len(known), count - len(known)) if len(known) < count else b""
+        if offset + count <= _KEPT_BYTES:
+            self._start += rest
+        return known + rest
 
     def open(self) -> io.RawIOBase:
         """Return the stored bytes as a file that can seek. It has no buffer."""
@@ -73,8 +82,8 @@ class Source:
         return BadData(f"{self.path!r} {problem}")
 
     @cached_property
-    def _stored_head(self) -> bytes:
-        return self.read(0, _HEAD_BYTES)
+    def _start(self) -> bytes:
+        return self._read(0, min(self.size, _HEAD_BYTES)) if self.size else b""
 
 
 def as_file(chunks: Iterator[bytes]) -> io.BufferedReader:

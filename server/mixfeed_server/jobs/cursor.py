@@ -19,6 +19,7 @@ from mixfeed_server.store.values import Value
 class Outcome(enum.Enum):
     ACCEPTED = enum.auto()
     STALE = enum.auto()
+    OVERRULED = enum.auto()
     SUPERSEDED = enum.auto()
 
 
@@ -32,6 +33,7 @@ class StoredCursor(Value, frozen=True):
     step: int = 0
     revision: int = 0
     committed_at: int = 0  # the revision of the last commit
+    overruled_at: int = 0  # of the last commit by a loader that does not report
     resized_at: int = 0  # the revision at which world_size was set
     world_size: int = 0
     tickets: dict[int, int] = field(default_factory=dict)
@@ -46,7 +48,7 @@ class Cursor:
     def __init__(self, stored: StoredCursor) -> None:
         self._step, self._revision = stored.step, stored.revision
         self._committed_at, self._resized_at = stored.committed_at, stored.resized_at
-        self._world_size = stored.world_size
+        self._overruled_at, self._world_size = stored.overruled_at, stored.world_size
         self._tickets, self._reports = dict(stored.tickets), dict(stored.reports)
 
     def stored(self) -> StoredCursor:
@@ -54,6 +56,7 @@ class Cursor:
             step=self._slowest(),
             revision=self._revision,
             committed_at=self._committed_at,
+            overruled_at=self._overruled_at,
             resized_at=self._resized_at,
             world_size=self._world_size,
             tickets=self._tickets,
@@ -82,19 +85,23 @@ class Cursor:
             return Answer(Outcome.SUPERSEDED, self._revision)
         if ticket != holder or world_size != self._world_size:
             return Answer(Outcome.STALE, self._revision)  # the store has lost the join
-        if seen < self._committed_at:
-            return Answer(Outcome.STALE, self._revision, ticket)
+        if seen < self._overruled_at:
+            return Answer(Outcome.OVERRULED, self._revision, ticket)
         self._reports[rank] = max(step, self._reports.get(rank, 0))
         return Answer(Outcome.ACCEPTED, self._revision, ticket)
 
-    def commit(self, step: int, seen: int) -> Answer:
+    def commit(self, step: int, seen: int, by_reporter: bool) -> Answer:
         if seen < self._committed_at:
             # This very commit, or one that overlapped it and so may count as the later one.
             return Answer(Outcome.ACCEPTED, self._revision)
         if seen != self._revision:
             return Answer(Outcome.STALE, self._revision)
         self._revision += 1
-        self._step, self._committed_at, self._reports = step, self._revision, {}
+        self._step, self._committed_at = step, self._revision
+        self._reports = dict.fromkeys(self._reports, step)
+        # A reporter's own report holds the cursor at its step. Anyone else needs a fence.
+        if not by_reporter:
+            self._overruled_at = self._revision
         return Answer(Outcome.ACCEPTED, self._revision)
 
     def _slowest(self) -> int:

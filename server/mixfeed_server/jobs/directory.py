@@ -4,17 +4,19 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mixfeed import checks
-from mixfeed.errors import AlreadyExists, NotFound, StateMismatch, Unavailable
+from mixfeed.errors import AlreadyExists, MixfeedError, NotFound, StateMismatch, Unavailable
 from mixfeed_server import mix
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs import spec as specs
 from mixfeed_server.jobs.cursor import StoredCursor
 from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.marks import as_marks
+from mixfeed_server.jobs.shuffling import make_recipe
 from mixfeed_server.jobs.stored import CURSOR, HEAD, RECIPE, Head, JobGone, JobSpace
 from mixfeed_server.lru import Lru
 from mixfeed_server.store.interface import Store
@@ -31,8 +33,8 @@ class _Slot:
 
     job: Job | None = None
     checked_at: float = 0.0
-    store_is_down: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
+    probing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Directory:
@@ -44,19 +46,21 @@ class Directory:
         checks.name("job_id", job_id)
         names = specs.dataset_names(request)
         while True:
-            recipe = specs.make_recipe(request, self._catalog.datasets(names))
-            first_size = 1 if world_size is None else world_size
-            specs.check_world_size(job_id, recipe.spec, first_size)
-            if self._catalog.job_uid(job_id) or self._enter(job_id, recipe, first_size):
+            datasets = self._catalog.datasets(names)
+            spec = specs.make_spec(request, datasets)
+            specs.check_world_size(job_id, spec, 1 if world_size is None else world_size)
+            if self._catalog.job_uid(job_id):
+                break
+            if self._enter(job_id, make_recipe(spec, datasets, self._library), world_size):
                 break
         job = self.fresh(job_id)
-        if difference := specs.spec_differences(job.recipe.spec, recipe.spec):
+        if difference := specs.spec_differences(job.recipe.spec, spec):
             raise AlreadyExists(
                 f"Job {job_id!r} exists with another spec: {difference}. "
                 "Choose a new name, or delete the old job first."
             )
         if world_size is not None:
-            job.set_world_size(world_size)
+            job.set_world_size(job.check_rank(0, world_size))
         return job
 
     def delete(self, job_id: str, uid: str = "") -> None:
@@ -89,18 +93,22 @@ class Directory:
             return self.fresh(job_id)
         if time.monotonic() - slot.checked_at < _REREAD_SECONDS:
             return job
-        # While the store is down, one caller waits for it and the others go on.
-        if not slot.lock.acquire(blocking=not slot.store_is_down):
-            return job
+        if not job.store_is_down:
+            with slot.lock, suppress(Unavailable):
+                if slot.job and time.monotonic() - slot.checked_at < _REREAD_SECONDS:
+                    return slot.job
+                return self._reread(job_id, slot)
+        elif slot.probing.acquire(blocking=False):
+            # A store that hangs takes seconds to fail, and no trainer should wait for that twice.
+            threading.Thread(target=self._probe, args=(job_id, slot), daemon=True).start()
+        return job
+
+    def _probe(self, job_id: str, slot: _Slot) -> None:
         try:
-            if slot.job and time.monotonic() - slot.checked_at < _REREAD_SECONDS:
-                return slot.job
-            return self._reread(job_id, slot)
-        except Unavailable:
-            slot.store_is_down, slot.checked_at = True, time.monotonic()
-            return job
+            with slot.lock, suppress(MixfeedError):
+                self._reread(job_id, slot)
         finally:
-            slot.lock.release()
+            slot.probing.release()
 
     def _reread(self, job_id: str, slot: _Slot) -> Job:
         started = time.monotonic()
@@ -111,11 +119,16 @@ class Directory:
             else:
                 slot.job = None
                 slot.job = Job(JobSpace(self._store, job_id, uid), self._library)
+        except Unavailable:
+            slot.checked_at = time.monotonic()
+            if slot.job:
+                slot.job.store_is_down = True
+            raise
         except NotFound:
             slot.job = None
             self._slots.discard(job_id)
             raise
-        slot.checked_at, slot.store_is_down = started, False
+        slot.checked_at = started
         return slot.job
 
     def _uid(self, job_id: str) -> str:
@@ -124,11 +137,13 @@ class Directory:
             raise NotFound(f"There is no job {job_id!r}. {hint}")
         return uid
 
-    def _enter(self, job_id: str, recipe: specs.Recipe, world_size: int) -> bool:
+    def _enter(self, job_id: str, recipe: specs.Recipe, world_size: int | None) -> bool:
         """Fill a new space, then name it in the catalog: no one ever sees half a job."""
         spec, space = recipe.spec, JobSpace(self._store, job_id, uuid.uuid4().hex)
+        if world_size:
+            specs.check_batch_bytes(recipe.sample_bytes() * spec.global_batch_size // world_size)
         phase = mix.first_phase(spec.schedule, spec.weights, spec.seed).advance(spec.offset)
-        head = Head(uid=space.uid, world_size=world_size)
+        head = Head(uid=space.uid, world_size=world_size or 1)
         marks = as_marks(phase) if phase.start else {}
         space.swap(HEAD, None, {RECIPE: recipe, HEAD: head, CURSOR: StoredCursor(), **marks})
         fingerprints = {each.name: each.fingerprint for each in recipe.datasets}

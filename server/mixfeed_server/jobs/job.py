@@ -1,7 +1,6 @@
 """An open job: serves its steps, and keeps the seal above all that it has served."""
 
 import threading
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,16 +13,16 @@ from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs.cursor import StoredCursor
 from mixfeed_server.jobs.cursor_writer import CursorWriter
 from mixfeed_server.jobs.gathering import Gatherer, Samples
+from mixfeed_server.jobs.lookahead import Lookahead
 from mixfeed_server.jobs.marks import Marks, as_marks
 from mixfeed_server.jobs.planner import Plan, Planner
-from mixfeed_server.jobs.spec import Recipe, check_world_size
+from mixfeed_server.jobs.spec import Recipe, check_batch_bytes, check_world_size
 from mixfeed_server.jobs.stored import CURSOR, HEAD, RECIPE, Head, JobSpace
 from mixfeed_server.order import MAX_POSITION
 from mixfeed_server.store.values import Value
 
 MAX_STEPS_PAST_SEAL = 10_000
 
-_SEAL_RETRY_SECONDS = 1.0
 _BYTES_PER_READ = 2**23  # several small batches in one message cost far less than one in each
 
 
@@ -45,7 +44,7 @@ class Job:
         self.recipe, _ = space.read(RECIPE, Recipe)
         self._recipe_hash = self.recipe.hash()
         self._head_lock = threading.Lock()
-        self._seal_again_at = 0.0
+        self.store_is_down = False
         self.head, self._raw_head = space.read(HEAD, Head)
 
         spec = self.recipe.spec
@@ -57,12 +56,14 @@ class Job:
         )
         self.slicing = self._planner.slicing
         self._gatherer = Gatherer(self.recipe, library)
-        self.dtype = self._gatherer.dtype
+        self.dtype, self._sample_bytes = self._gatherer.dtype, self.recipe.sample_bytes()
+        self._lookahead = Lookahead(self.recipe, self._planner.shuffler, library)
         self.cursor_writer = CursorWriter(space)
 
     def reread_head(self) -> None:
         with self._head_lock:
             self.head, self._raw_head = self._space.read(HEAD, Head)
+        self.store_is_down = False
 
     def read_cursor(self) -> StoredCursor:
         return self._space.read(CURSOR, StoredCursor)[0]
@@ -71,9 +72,14 @@ class Job:
         """Hash all that decides the steps before this one. Without edits, that is the recipe."""
         return self._recipe_hash
 
-    def check_place(self, step: int, history_hash: str) -> None:
+    def check_place(self, step: int, history_hash: str, uid: str = "") -> None:
         """Check where a reader says that it stands, which may be just past the last step."""
         self._check_step(step, self.slicing.last_step + 1)
+        if uid and uid != self.uid:
+            raise StateMismatch(
+                f"Job {self.job_id!r} was deleted and made again while this loader was open. "
+                "Open a new loader."
+            )
         if history_hash and history_hash != self.history_hash(step):
             raise StateMismatch(
                 f"Job {self.job_id!r} does not have the history that was read up to step {step}: "
@@ -86,6 +92,7 @@ class Job:
         """Return the world size, which is the job's default if none is given."""
         world_size = self.head.world_size if world_size is None else world_size
         mix.check_rank(rank, check_world_size(self.job_id, self.recipe.spec, world_size))
+        check_batch_bytes(self._batch_bytes(world_size))
         return world_size
 
     def check_near_seal(self, step: int) -> None:
@@ -100,26 +107,28 @@ class Job:
                     "step before it. Use peek=True to look without sealing."
                 )
 
-    def read(self, steps: range, rank: int, world_size: int) -> Batches:
+    def read(self, steps: range, rank: int, world_size: int, look_ahead: bool = False) -> Batches:
         """Read the first of the steps, and as many more as fit in one message. Seals nothing."""
         self._check_step(steps.start, self.slicing.last_step)
-        batch_bytes = self._gatherer.sample_bytes * (self.slicing.global_batch_size // world_size)
+        batch_bytes = self._batch_bytes(world_size)
         most = min(max(1, _BYTES_PER_READ // batch_bytes), self.slicing.last_step + 1 - steps.start)
         plan = self._planner.plan(steps[:most], rank, world_size)
+        if look_ahead:
+            self._lookahead.prepare(plan)
         samples = self._gatherer.gather(plan)
         return Batches(self, steps[: len(samples)], rank, world_size, plan, samples)
 
     def seal(self, served: int, asked: int, by_loader: bool) -> None:
         """Raise the seal to the step asked for and `seal_ahead` more. It has to cover only the
         step being served, so sealed steps go on while the store is down."""
-        if served <= self.head.seal and time.monotonic() < self._seal_again_at:
+        if served <= self.head.seal and self.store_is_down:
             return
         try:
             self._raise_seal(
                 min(asked + self.recipe.spec.seal_ahead, self.slicing.last_step), by_loader
             )
         except Unavailable:
-            self._seal_again_at = time.monotonic() + _SEAL_RETRY_SECONDS
+            self.store_is_down = True
             if served > self.head.seal:
                 raise
 
@@ -146,6 +155,9 @@ class Job:
                 return True
         self.reread_head()
         return False
+
+    def _batch_bytes(self, world_size: int) -> int:
+        return self._sample_bytes * (self.slicing.global_batch_size // world_size)
 
     def _check_step(self, step: int, last: int) -> None:
         if checks.integer("step", step) > last:

@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     """Arrays of one shape: a row per step, and a column per sample."""
 
     datasets: Ints
+    draws: Ints
     epochs: Ints
     indices: Ints
 
@@ -29,7 +30,7 @@ class Planner:
     def __init__(self, recipe: Recipe, phase_at: Callable[[int], Phase]) -> None:
         self.slicing = Slicing(recipe.spec.offset, recipe.spec.global_batch_size)
         self._phase_at = phase_at
-        self._shuffler = Shuffler(recipe.spec.seed, [_shuffle(each) for each in recipe.datasets])
+        self.shuffler = Shuffler(recipe.spec.seed, [_shuffle(each) for each in recipe.datasets])
         self._steps_per_plan = max(1, _POSITIONS_PER_PLAN // self.slicing.global_batch_size)
         self._plans: Lru[int, Plan] = Lru(4 if self._steps_per_plan == 1 else 16)
         self._locks = [threading.Lock() for _ in range(8)]
@@ -47,13 +48,10 @@ class Planner:
         start = self.slicing.first_position(first_step)
         positions = range(start, self.slicing.first_position(first_step + self._steps_per_plan))
         datasets, draws = self._phase_at(start).assign(positions)
-        arrays = (datasets, *self._shuffler.locate(datasets, draws))
+        arrays = (datasets, draws, *self.shuffler.locate(datasets, draws))
         return Plan(*(array.reshape(self._steps_per_plan, -1) for array in arrays))
 
 
 def _shuffle(dataset: Ingredient) -> Shuffle:
-    blocks = None
-    if dataset.shuffle == "blocks":
-        edges = np.append(np.arange(0, dataset.samples, dataset.block_size), dataset.samples)
-        blocks = Blocks(edges, dataset.blocks_per_window)
+    blocks = Blocks(np.array(dataset.block_edges, np.int64), dataset.blocks_per_window)
     return Shuffle(dataset.name, dataset.samples, dataset.shuffle, blocks)

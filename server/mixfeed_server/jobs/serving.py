@@ -14,7 +14,7 @@ def one_batch(job: Job, step: int, rank: int, world_size: int | None, peek: bool
     world_size = job.check_rank(rank, world_size)
     if not peek:
         job.check_near_seal(step)
-    batches = job.read(range(step, step + 1), rank, world_size)
+    batches = job.read(range(step, step + 1), rank, world_size, look_ahead=not peek)
     if not peek:
         job.seal(step, step, by_loader=False)
     return batches
@@ -28,13 +28,15 @@ class Feed:
     world_size: int
     step: int
     history_hash: str
+    uid: str
 
     def next_batches(self, job: Job, until_step: int) -> Batches:
-        job.check_place(self.step, self.history_hash)
+        job.check_place(self.step, self.history_hash, self.uid)
         job.check_rank(self.rank, self.world_size)
         checks.integer("until_step", until_step, self.step + 1, self.step + _MAX_WINDOW)
         sealed = range(self.step, min(until_step, job.head.seal + 1))
-        batches = job.read(sealed or range(self.step, until_step), self.rank, self.world_size)
+        steps = sealed or range(self.step, until_step)
+        batches = job.read(steps, self.rank, self.world_size, look_ahead=True)
         # The whole window is sealed at once, so that one write covers many batches.
         job.seal(batches.steps[-1], until_step - 1, by_loader=True)
         self.step = batches.steps.stop

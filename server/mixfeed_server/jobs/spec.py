@@ -14,11 +14,9 @@ from mixfeed_server.datasets.description import Dataset, common_dtype, short_has
 from mixfeed_server.order.shuffle import ShuffleKind
 from mixfeed_server.store.values import Part, Value
 
+MAX_BATCH_BYTES = 2**30  # a protobuf message cannot pass 2 GiB
 MAX_SEQ_LEN = 2**26
 MAX_SEAL_AHEAD = 10**6
-
-_BLOCK_BYTES = 2**23
-_BLOCKS_PER_WINDOW = 64
 
 ShuffleChoice = Literal["auto", "full", "blocks", "none"]
 
@@ -63,7 +61,7 @@ class Ingredient(Part, frozen=True):
     sample_bytes: int  # on average
     dtype: str
     shuffle: ShuffleKind
-    block_size: int = 0  # in samples
+    block_edges: tuple[int, ...] = ()  # where each block starts, in samples, and the end
     blocks_per_window: int = 0
 
 
@@ -85,7 +83,7 @@ class Recipe(Value, frozen=True):
                         each.name,
                         each.fingerprint,
                         each.shuffle,
-                        each.block_size,
+                        each.block_edges,
                         each.blocks_per_window,
                     ]
                     for each in self.datasets
@@ -97,17 +95,27 @@ class Recipe(Value, frozen=True):
         """Return the type of the job's tokens, or "" for records."""
         return common_dtype(each.dtype for each in self.datasets) if self.spec.seq_len else ""
 
+    def sample_bytes(self) -> int:
+        """Return a sample's size: exactly for tokens, and on average for records."""
+        spec = self.spec
+        if spec.seq_len:
+            return (spec.seq_len + spec.overlap) * np.dtype(self.dtype()).itemsize
+        total = sum(spec.weights[each.name] * each.sample_bytes for each in self.datasets)
+        return max(1, total // sum(spec.weights.values()))
+
 
 def dataset_names(request: Request) -> list[str]:
     """Check the weights as far as that can be done without the datasets, and return their names."""
     return list(mix.parse_weights(checks.weight_texts(request.weights), lambda name: 1))
 
 
-def make_recipe(request: Request, datasets: Mapping[str, Dataset]) -> Recipe:
+def make_spec(request: Request, datasets: Mapping[str, Dataset]) -> Spec:
     _check_window(request)
-    samples = {name: _count_samples(request, dataset) for name, dataset in datasets.items()}
+    samples = {name: count_samples(request, dataset) for name, dataset in datasets.items()}
     schedule = checks.choice("schedule", request.schedule, mix.SCHEDULES)
-    spec = Spec(
+    if request.seq_len:
+        common_dtype(dataset.dtype for dataset in datasets.values())  # raises if there is none
+    return Spec(
         weights=mix.parse_weights(request.weights, samples.__getitem__),
         global_batch_size=checks.integer(
             "global_batch_size", request.global_batch_size, 1, mix.MAX_GLOBAL_BATCH_SIZE
@@ -121,10 +129,6 @@ def make_recipe(request: Request, datasets: Mapping[str, Dataset]) -> Recipe:
         on_exhausted=checks.choice("on_exhausted", request.on_exhausted, ["repeat"]),
         seal_ahead=checks.integer("seal_ahead", request.seal_ahead, 0, MAX_SEAL_AHEAD),
     )
-    ingredients = (_ingredient(spec, datasets[name], samples[name]) for name in spec.weights)
-    recipe = Recipe(order_version=1, spec=spec, datasets=tuple(ingredients))
-    recipe.dtype()  # raises if there is none
-    return recipe
 
 
 def check_world_size(job_id: str, spec: Spec, world_size: int) -> int:
@@ -137,6 +141,14 @@ def check_world_size(job_id: str, spec: Spec, world_size: int) -> int:
             f"{job_id!r}. Nearest sizes that do: {below}{f', {above}' if above else ''}."
         )
     return world_size
+
+
+def check_batch_bytes(byte_count: int) -> None:
+    if byte_count > MAX_BATCH_BYTES:
+        raise InvalidArgument(
+            f"One rank's batch would take {byte_count:,} bytes, and the most is "
+            f"{MAX_BATCH_BYTES:,}. Use a larger world_size, or a smaller batch."
+        )
 
 
 def spec_differences(old: Spec, new: Spec) -> str:
@@ -152,7 +164,7 @@ def _check_window(request: Request) -> None:
         raise InvalidArgument(f"overlap={request.overlap} needs seq_len, and token datasets.")
 
 
-def _count_samples(request: Request, dataset: Dataset) -> int:
+def count_samples(request: Request | Spec, dataset: Dataset) -> int:
     if request.seq_len is None:
         if dataset.kind == "tokens":
             raise InvalidArgument(
@@ -171,21 +183,3 @@ def _count_samples(request: Request, dataset: Dataset) -> int:
             f"seq_len={request.seq_len} and overlap={request.overlap}."
         )
     return (dataset.size - request.overlap) // request.seq_len
-
-
-def _ingredient(spec: Spec, dataset: Dataset, samples: int) -> Ingredient:
-    if spec.seq_len:
-        sample_bytes = (spec.seq_len + spec.overlap) * np.dtype(dataset.dtype).itemsize
-    else:
-        sample_bytes = -(-dataset.byte_count // samples)
-    by_blocks = spec.shuffle == "blocks"
-    return Ingredient(
-        name=dataset.name,
-        fingerprint=dataset.fingerprint,
-        samples=samples,
-        sample_bytes=sample_bytes,
-        dtype=dataset.dtype,
-        shuffle="full" if spec.shuffle == "auto" else spec.shuffle,
-        block_size=max(1, _BLOCK_BYTES // sample_bytes) if by_blocks else 0,
-        blocks_per_window=_BLOCKS_PER_WINDOW if by_blocks else 0,
-    )

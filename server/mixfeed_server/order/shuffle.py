@@ -53,7 +53,7 @@ class Shuffler:
         }
         self._by_blocks = np.isin(np.arange(len(shuffles)), list(self._blocks))
         self._is_full = np.array([s.kind != "none" for s in shuffles]) & ~self._by_blocks
-        self._line = lru_cache(maxsize=2 * len(self._blocks))(self._make_line)
+        self._line = lru_cache(maxsize=3 * len(self._blocks))(self._make_line)
 
     def locate(self, datasets: Ints, draws: Ints) -> tuple[Ints, Ints]:
         """Return the epoch and the index in its dataset of each draw."""
@@ -65,6 +65,15 @@ class Shuffler:
         for dataset, epoch, slots in self._passes_by_blocks(datasets, epochs):
             indices[slots] = self._line(dataset, epoch).locate(indices[slots])
         return epochs, indices
+
+    def window(self, dataset: int, draw: int) -> tuple[range, list[range]]:
+        """Return the draws of the window that holds this one, and the indices that they give."""
+        size = int(self._sizes[dataset])
+        epoch, place = divmod(draw, size)
+        if dataset not in self._blocks:
+            return range(epoch * size, (epoch + 1) * size), [range(size)]
+        places, indices = self._line(dataset, epoch).window(place)
+        return range(epoch * size + places.start, epoch * size + places.stop), indices
 
     def _passes_by_blocks(self, datasets: Ints, epochs: Ints) -> Iterator[tuple[int, int, Ints]]:
         for dataset in np.unique(datasets[self._by_blocks[datasets]]).tolist():
@@ -90,6 +99,15 @@ class _Line:
         windows = -(-count // blocks.per_window)
         self._window_edges = self._edges[np.arange(windows + 1) * count // windows]
         self._window_keys = hash_counters(subkeys(keys[:windows], _WINDOWS), np.arange(windows))
+
+    def window(self, place: int) -> tuple[range, list[range]]:
+        number = np.searchsorted(self._window_edges, place, side="right") - 1
+        start, end = self._window_edges[number : number + 2]
+        first, stop = np.searchsorted(self._edges, [start, end])
+        blocks = zip(
+            self._first_indices[first:stop], np.diff(self._edges[first : stop + 1]), strict=True
+        )
+        return range(start, end), [range(index, index + size) for index, size in blocks]
 
     def locate(self, places: Ints) -> Ints:
         windows = np.searchsorted(self._window_edges, places, side="right") - 1

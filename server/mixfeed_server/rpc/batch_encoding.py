@@ -28,7 +28,9 @@ def _parts(batches: Batches) -> Iterator[tuple[bytes, bytes | memoryview]]:
     """Yield each Batch message as all that precedes its samples, and the samples."""
     job, plan = batches.job, batches.plan
     epochs, indices = plan.epochs.astype("<i8"), plan.indices.astype("<i8")
-    for row, (step, (data, ends)) in enumerate(zip(batches.steps, batches.samples, strict=True)):
+    for row, (step, (data, ends, documents)) in enumerate(
+        zip(batches.steps, batches.samples, strict=True)
+    ):
         numbers = plan.datasets[row].tolist()
         places = {number: place for place, number in enumerate(dict.fromkeys(numbers))}
         packed_ends = ends.astype("<i8").tobytes()
@@ -44,6 +46,7 @@ def _parts(batches: Batches) -> Iterator[tuple[bytes, bytes | memoryview]]:
             indices=indices[row].tobytes(),
             ends=packed_ends,
             dtype=job.dtype,
+            document_starts=b"" if documents is None else documents.astype("<i4").tobytes(),
             digest=digest_of(job.dtype, packed_ends, data),
         )
         yield (

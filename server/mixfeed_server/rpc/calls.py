@@ -64,7 +64,9 @@ class Calls:
         cursor = job.read_cursor()
         step = request.step if request.HasField("step") else cursor.step
         job.check_place(step, request.history_hash)
-        place = pb.Place(job_id=job.job_id, step=step, history_hash=job.history_hash(step))
+        place = pb.Place(
+            job_id=job.job_id, step=step, history_hash=job.history_hash(step), uid=job.uid
+        )
         return pb.OpenLoaderResponse(place=place, world_size=world_size, revision=cursor.revision)
 
     def report_progress(self, request: pb.ReportProgressRequest) -> Future[Answer]:
@@ -77,13 +79,12 @@ class Calls:
 
     def commit(self, request: pb.CommitRequest) -> Future[Answer]:
         writer = self._job_at(request.place).cursor_writer
-        return writer.submit(
-            lambda cursor: cursor.commit(request.place.step, request.seen_revision)
-        )
+        commit = (request.place.step, request.seen_revision, request.by_reporter)
+        return writer.submit(lambda cursor: cursor.commit(*commit))
 
     def _job_at(self, place: pb.Place) -> Job:
         def checked(job: Job) -> Job:
-            job.check_place(place.step, place.history_hash)
+            job.check_place(place.step, place.history_hash, place.uid)
             return job
 
         return self._jobs.with_job(place.job_id, checked)

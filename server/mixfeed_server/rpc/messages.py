@@ -7,6 +7,7 @@ import msgspec
 
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_server.datasets.description import Dataset, File
+from mixfeed_server.formats.interface import Options
 from mixfeed_server.jobs.cursor import Answer
 from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.spec import Request
@@ -26,6 +27,7 @@ def dataset_message(dataset: Dataset, files: Iterable[File] = ()) -> pb.Dataset:
         formats=dataset.formats,
         file_count=dataset.file_count,
         byte_count=dataset.byte_count,
+        skipped_rows=dataset.skipped_rows,
         files=[
             pb.DatasetFile(
                 path=file.path,
@@ -33,9 +35,25 @@ def dataset_message(dataset: Dataset, files: Iterable[File] = ()) -> pb.Dataset:
                 size=file.size,
                 byte_count=file.stamp.byte_count,
                 digest=file.digest,
+                skipped_rows=file.skipped_rows,
+                first_skipped=file.first_skipped,
             )
             for file in files
         ],
+    )
+
+
+def dataset_options(request: pb.AddDatasetRequest) -> Options:
+    ending = request.WhichOneof("end_of_document")
+    return Options(
+        format=request.format,
+        dtype=request.dtype,
+        field=request.field,
+        fields=tuple(request.fields),
+        tokenizer=request.tokenizer,
+        end_of_document=getattr(request, ending) if ending else None,
+        delimiter=request.delimiter,
+        skip_bad_rows=request.skip_bad_rows,
     )
 
 

@@ -6,9 +6,8 @@ from concurrent.futures import Executor
 
 from mixfeed.errors import Unavailable
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
-from mixfeed_server.datasets.description import Options
 from mixfeed_server.datasets.library import Library
-from mixfeed_server.rpc.messages import dataset_message
+from mixfeed_server.rpc.messages import dataset_message, dataset_options
 
 _PROGRESS_SECONDS = 0.2
 
@@ -21,7 +20,7 @@ class _Registration:
         self.result = asyncio.wrap_future(pool.submit(self._run, library, request))
 
     def _run(self, library: Library, request: pb.AddDatasetRequest) -> pb.Dataset:
-        options = Options(format=request.format, dtype=request.dtype)
+        options = dataset_options(request)
         dataset, files = library.add(
             request.name, request.paths, options, request.working_directory, self._on_progress
         )

@@ -77,7 +77,7 @@ class Service:
             if (first := await anext(requests, None)) is None:
                 return
             start, window = first.start, _Window(first.until_step)
-            feed = Feed(first.rank, first.world_size, start.step, start.history_hash)
+            feed = Feed(first.rank, first.world_size, start.step, start.history_hash, start.uid)
             follower = asyncio.create_task(window.follow(requests))
             self._windows.add(window)
             try:

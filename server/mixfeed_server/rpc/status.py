@@ -21,6 +21,7 @@ CODES = {
     errors.DatasetInUse.reason: grpc.StatusCode.FAILED_PRECONDITION,
     errors.BadData.reason: grpc.StatusCode.INVALID_ARGUMENT,
     errors.DatasetChanged.reason: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.ReadFailed.reason: grpc.StatusCode.FAILED_PRECONDITION,
     errors.StateMismatch.reason: grpc.StatusCode.FAILED_PRECONDITION,
     errors.EndOfJob.reason: grpc.StatusCode.OUT_OF_RANGE,
     errors.PermissionDenied.reason: grpc.StatusCode.PERMISSION_DENIED,

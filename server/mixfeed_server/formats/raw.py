@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from mixfeed_server.datasets.description import Options
-from mixfeed_server.datasets.formats.tokens import TokenLayout
-from mixfeed_server.datasets.source import Source
+from mixfeed_server.formats.interface import Options
+from mixfeed_server.formats.source import Source
+from mixfeed_server.formats.tokens import TokenLayout
 
 
 def layout(source: Source, options: Options) -> TokenLayout:
-    if not source.stamp.byte_count:
-        return TokenLayout(np.dtype(options.dtype or "uint8").str, 0, 0)
     # A wrong type gives plausible garbage, so it is never guessed.
     if not options.dtype:
         raise source.error(
@@ -17,4 +15,4 @@ def layout(source: Source, options: Options) -> TokenLayout:
             "Give dtype=, such as 'uint16'."
         )
     dtype = np.dtype(options.dtype).newbyteorder("<")
-    return TokenLayout(dtype.str, 0, source.stamp.byte_count // dtype.itemsize)
+    return TokenLayout(dtype.str, 0, source.size // dtype.itemsize)

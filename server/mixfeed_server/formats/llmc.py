@@ -2,16 +2,16 @@
 
 import struct
 
-from mixfeed_server.datasets.description import Options
-from mixfeed_server.datasets.formats.tokens import TokenLayout
-from mixfeed_server.datasets.source import Source
+from mixfeed_server.formats.interface import Options
+from mixfeed_server.formats.source import Source
+from mixfeed_server.formats.tokens import TokenLayout
 
 _HEADER = struct.Struct("<iii1012x")
 _DTYPE_BY_MAGIC = {20240520: "<u2", 20240801: "<u4"}
 
 
 def recognise(source: Source) -> bool:
-    return int.from_bytes(source.read(0, 4), "little") in _DTYPE_BY_MAGIC
+    return int.from_bytes(source.head[:4], "little") in _DTYPE_BY_MAGIC
 
 
 def layout(source: Source, options: Options) -> TokenLayout:

@@ -7,15 +7,15 @@ import warnings
 
 from numpy.lib import format as npy_format
 
-from mixfeed_server.datasets.description import Options
-from mixfeed_server.datasets.formats.tokens import TokenLayout
-from mixfeed_server.datasets.source import Source
+from mixfeed_server.formats.interface import Options
+from mixfeed_server.formats.source import Source
+from mixfeed_server.formats.tokens import TokenLayout
 
 _MOST_HEADER_BYTES = 2**14
 
 
 def recognise(source: Source) -> bool:
-    return source.read(0, 6) == npy_format.MAGIC_PREFIX
+    return source.head.startswith(npy_format.MAGIC_PREFIX)
 
 
 def layout(source: Source, options: Options) -> TokenLayout:

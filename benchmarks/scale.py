@@ -1,0 +1,196 @@
+"""Registration, memory, traffic and shuffle quality, each at one size and at ten times that."""
+
+import gzip
+import io
+import itertools
+import os
+import re
+import resource
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.report import machine, table
+from tests.support.data import jsonl, write, write_jsonl, write_npy
+from tests.support.object_store import ObjectStore
+from tests.support.processes import Server
+
+MB = 10**6
+RNG = np.random.default_rng(0)
+
+
+def records(count, length=1000):
+    return [{"text": RNG.bytes((length - 13) // 2).hex()} for _ in range(count)]
+
+
+def parquet(rows, group_size):
+    sink = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), sink, row_group_size=group_size)
+    return sink.getvalue()
+
+
+@contextmanager
+def fresh_server(*flags, variables=None):
+    with tempfile.TemporaryDirectory() as name:
+        data = Path(name, "data")
+        data.mkdir()
+        server = Server(Path(name), data, flags=flags, variables=variables)
+        with server, server.client(timeout=300) as client:
+            yield data, server, client
+
+
+def family(server):
+    """The server and its workers, in /proc."""
+    tasks = Path(f"/proc/{server.process.pid}/task").glob("*/children")
+    pids = [server.process.pid, *(pid for task in tasks for pid in task.read_text().split())]
+    return [Path(f"/proc/{pid}") for pid in pids]
+
+
+def total(processes, file, label):
+    found = (re.search(rf"{label}:\s*(\d+)", (each / file).read_text()) for each in processes)
+    return sum(int(each[1]) for each in found if each)
+
+
+def warm_up(client, data):
+    """Start a worker and its imports, which would otherwise count as reading."""
+    client.add_dataset("warm-up", write(data / "warm-up.parquet", parquet(records(1), 1)))
+
+
+def jsonl_registration(scale, length):
+    with fresh_server() as (data, _, client):
+        path = write(data / "a.jsonl", jsonl(records(MB // length, length)) * 100 * scale)
+        warm_up(client, data)
+        rates = []
+        for number in range(3):
+            started = time.perf_counter()
+            size = client.add_dataset(f"a{number}", path).byte_count
+            rates.append(size / MB / (time.perf_counter() - started))
+        return f"{statistics.median(rates):.0f} MB/s"
+
+
+def write_sparse_tokens(data, scale):
+    os.truncate(write(data / "a.bin", b""), 2 * 10**11 * scale)
+    return {"paths": data / "a.bin", "dtype": "uint16"}
+
+
+def write_large_parquet(data, scale):
+    group = pa.Table.from_pylist(records(10_000))
+    with pq.ParquetWriter(data / "a.parquet", group.schema, compression="none") as writer:
+        for _ in range(10 * scale):
+            writer.write_table(group)
+    return {"paths": data / "a.parquet"}
+
+
+def write_many_files(data, scale):
+    saved = jsonl(records(10))
+    for number in range(2000 * scale):
+        write(data / f"many/{number}.jsonl", b"%d\n" % number + saved)
+    return {"paths": data / "many"}
+
+
+def bytes_read_to_register(scale, write_files):
+    with fresh_server() as (data, server, client):
+        options = write_files(data, scale)
+        warm_up(client, data)
+        before = total(family(server)[1:], "io", "rchar")
+        client.add_dataset("a", **options)
+        return f"{(total(family(server)[1:], 'io', 'rchar') - before) / MB:.1f} MB"
+
+
+def heap(scale, write_files, steps, **spec):
+    """The most anonymous memory of the server and its workers together, while a loader reads."""
+    with fresh_server("--cache-size", "200MB") as (data, server, client):
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
+        client.add_dataset("a", **write_files(data, scale))
+        client.create_job("run", {"a": 1}, global_batch_size=64, **spec)
+        most = 0
+        with client.loader("run", 0) as loader:
+            for batch in itertools.islice(loader, steps * scale):
+                if batch.step % 50 == 0:
+                    most = max(most, total(family(server), "status", "RssAnon"))
+        return f"{most * 1024 / MB:.0f} MB"
+
+
+def npy(count):
+    with tempfile.TemporaryDirectory() as name:
+        return write_npy(Path(name, "a"), RNG.integers(50_000, size=count, dtype="u2")).read_bytes()
+
+
+SHARDS = {
+    "JSONL": lambda size: jsonl(records(size // 1000)),
+    "gzip JSONL": lambda size: gzip.compress(jsonl(records(size // 1000)), 1),
+    "Parquet": lambda size: parquet(records(size // 1000), size // 2000),
+    ".npy": lambda size: npy(size // 2),
+}
+
+
+def traffic(scale, kind):
+    """Bytes fetched in one pass from a cold cache, over the bytes of the objects."""
+    cache_bytes = 5 * MB * scale
+    flags = ["--data-root", "s3://corpus", "--cache-size", str(cache_bytes)]
+    with ObjectStore() as s3, fresh_server(*flags, variables=s3.variables) as (_, server, client):
+        bucket = s3.bucket("corpus")
+        for number in range(100):
+            bucket.put(f"{number}.data", SHARDS[kind](cache_bytes // 10), use_multipart=False)
+        dataset = client.add_dataset("a", "s3://corpus")
+        seq_len = 2048 if dataset.dtype else None
+        job = client.create_job("run", {"a": 1}, global_batch_size=64, seq_len=seq_len)
+        server.kill()
+        shutil.rmtree(server.state_dir / "cache")
+        server.start()
+        before = s3.bytes_sent
+        with client.loader("run", 0) as loader:
+            for _ in itertools.islice(loader, job.datasets[0].samples // 64):
+                pass
+        return f"{(s3.bytes_sent - before) / dataset.byte_count:.2f}"
+
+
+def labels_per_batch(scale, shuffle, cache_share):
+    """100 files of 1,000 rows (times the scale) of 100 bytes, with one label a file."""
+    flags = ["--cache-size", str(int(cache_share * 10 * MB * scale))] if cache_share else []
+    with fresh_server(*flags) as (data, _, client):
+        for label in range(100):
+            write_jsonl(data / f"{label}.jsonl", [[f"{label:02}", "x" * 90]] * 1000 * scale)
+        client.add_dataset("a", data)
+        client.create_job("run", {"a": 1}, global_batch_size=256, shuffle=shuffle)
+        batches = (client.get_batch("run", 0, step * scale) for step in range(390))
+        return f"{statistics.mean(len({row[0] for row in b.records()}) for b in batches):.1f}"
+
+
+MEASURES = {
+    "Registering 100 MB of JSONL, 1 KB rows": lambda n: jsonl_registration(n, 1000),
+    "Registering 100 MB of JSONL, 100-byte rows": lambda n: jsonl_registration(n, 100),
+    "Read to register 10^11 tokens": lambda n: bytes_read_to_register(n, write_sparse_tokens),
+    "Read to register 100 MB of Parquet": lambda n: bytes_read_to_register(n, write_large_parquet),
+    "Heap: 10^11 tokens, 500 steps": lambda n: heap(n, write_sparse_tokens, 500, seq_len=2048),
+    "Heap: 2,000 files, 200 steps": lambda n: heap(n, write_many_files, 200),
+    "Heap: 100 MB of Parquet, 1,500 steps": lambda n: heap(n, write_large_parquet, 1500),
+    **{
+        f"Fetched per pass: 50 MB of {kind}": lambda n, kind=kind: traffic(n, kind)
+        for kind in SHARDS
+    },
+    "Labels in a batch: `full`": lambda n: labels_per_batch(n, "full", None),
+    "Labels in a batch: `blocks`, default cache": lambda n: labels_per_batch(n, "blocks", None),
+    "Labels in a batch: `blocks`, cache as large as the data": lambda n: labels_per_batch(
+        n, "blocks", 1
+    ),
+    "Labels in a batch: `blocks`, cache a tenth of the data": lambda n: labels_per_batch(
+        n, "blocks", 0.1
+    ),
+}
+
+
+if __name__ == "__main__":
+    print(machine())
+    chosen = {
+        title: run for title, run in MEASURES.items() if re.search("|".join(sys.argv[1:]), title)
+    }
+    table(["", "at this size", "at ten times"], ([t, run(1), run(10)] for t, run in chosen.items()))

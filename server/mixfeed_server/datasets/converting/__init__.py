@@ -1,0 +1,1 @@
+"""Turns files into blocks. It runs in worker processes, so that it cannot stall serving."""

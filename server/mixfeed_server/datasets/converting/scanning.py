@@ -1,0 +1,118 @@
+"""Checks, counts and fingerprints one file."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from mixfeed_server.datasets.converting.blocks import Converter
+from mixfeed_server.datasets.converting.tasks import Payload, Progress, Scan
+from mixfeed_server.datasets.converting.tokenizing import Encoder
+from mixfeed_server.datasets.description import SPAN_BYTES, Block, File, Original
+from mixfeed_server.datasets.storage.digests import HUGE_BYTES, HashedSource, sampled_digest
+from mixfeed_server.datasets.storage.roots import DataRoots, OpenFile
+from mixfeed_server.formats import megatron, parquet, registry
+from mixfeed_server.formats.source import Source
+from mixfeed_server.formats.tokens import check_layout
+
+# File times come from a coarse clock, so a write in the same tick would leave the stamp as it is.
+_CLOCK_TICK_SECONDS = 0.02
+
+Emit = Callable[[Progress | Payload], None]
+
+
+def scan(task: Scan, encoder: Encoder | None, emit: Emit) -> File:
+    roots, options = DataRoots(task.roots), task.options
+    with closing(roots.open(task.path)) as file:
+        source = _hashed_source(task.path, file, emit)
+        index_path = megatron.index_path(task.path)
+        name = options.format or registry.recognise(source, lambda: roots.exists(index_path))
+        is_huge = source.size > HUGE_BYTES
+        contents: dict[str, Any]
+        if not source.size and name != "megatron":
+            contents = {"size": 0}
+        elif name in registry.TOKEN_FORMATS:
+            contents = _tokens(task, name, source, roots, emit)
+        elif name == "parquet" and is_huge and not options.field and not options.skip_bad_rows:
+            contents = _from_footer(task, source)
+        else:
+            contents, is_huge = _rows(task, name, source, encoder, emit), False
+        digest = sampled_digest(source) if is_huge else source.digest()
+        file.check_unchanged()
+        return File(path=task.path, stamp=file.stamp, digest=digest, format=name, **contents)
+
+
+def _hashed_source(path: str, file: OpenFile, emit: Emit) -> HashedSource:
+    age = time.time() - file.stamp.ctime_ns / 1e9
+    time.sleep(min(max(_CLOCK_TICK_SECONDS - age, 0), _CLOCK_TICK_SECONDS))
+
+    def read(offset: int, count: int) -> bytes:
+        emit(Progress(byte_count=count))
+        return file.read(offset, count)
+
+    return HashedSource(Source(path, file.stamp.byte_count, read))
+
+
+def _rows(
+    task: Scan, name: str, source: Source, encoder: Encoder | None, emit: Emit
+) -> dict[str, Any]:
+    if task.options.dtype and not task.options.field:
+        raise source.error(f"holds {name} records. For dtype= to apply, name a field= of tokens.")
+    converter = Converter(task, source, encoder, emit)
+    blocks = converter.scan(task, name)
+    return {
+        "size": sum(block.size for block in blocks),
+        "dtype": converter.dtype,
+        "blocks": tuple(blocks),
+        "has_records_in_place": converter.has_records_in_place,
+        "fields_found": tuple(sorted(converter.filter.fields_found)),
+        "skipped_rows": converter.filter.skipped,
+        "first_skipped": converter.filter.first_skipped,
+    }
+
+
+def _from_footer(task: Scan, source: Source) -> dict[str, Any]:
+    blocks: list[Block] = []
+    for group, rows, stored_bytes in parquet.outline(source):
+        byte_count = stored_bytes + SPAN_BYTES * rows  # an estimate of what they convert to
+        if blocks and blocks[-1].byte_count + byte_count <= task.block_bytes:
+            last = blocks.pop()
+            group, rows, byte_count = last.start, last.rows + rows, last.byte_count + byte_count
+        parts = min(rows, -(-byte_count // (2 * task.block_bytes)))
+        for part in range(parts):
+            count = rows * (part + 1) // parts - rows * part // parts
+            blocks.append(Block(group, count, count, byte_count * count // rows, ""))
+    fields = set(task.options.fields)
+    found = fields and fields.intersection(parquet.column_names(source))
+    size = sum(block.size for block in blocks)
+    return {"size": size, "blocks": tuple(blocks), "fields_found": tuple(sorted(found))}
+
+
+def _tokens(task: Scan, name: str, source: Source, roots: DataRoots, emit: Emit) -> dict[str, Any]:
+    if source.compression and task.options.format != "raw":
+        raise source.error(
+            f"holds tokens in {source.compression}. Decompress it, to read it in place."
+        )
+    if name != "megatron":
+        layout = registry.LAYOUTS[name](source, task.options)
+        check_layout(layout, source, task.options)
+        return layout._asdict() | {
+            "chunk_size": task.block_bytes // np.dtype(layout.dtype).itemsize
+        }
+
+    path = megatron.index_path(task.path)
+    with closing(roots.open(path)) as file:
+        index_source = _hashed_source(path, file, emit)
+        index = megatron.Index(index_source)
+        check_layout(layout := index.layout(), source, task.options)
+        chunk_size = task.block_bytes // np.dtype(layout.dtype).itemsize
+        edges = np.append(np.arange(0, layout.size, chunk_size), layout.size)
+        contents = {
+            "chunk_size": chunk_size,
+            "documents_before": tuple(index.documents_before(edges)),
+            "index": Original(path=path, stamp=file.stamp, digest=index_source.digest()),
+        }
+        file.check_unchanged()
+    return layout._asdict() | contents

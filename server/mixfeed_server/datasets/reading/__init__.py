@@ -1,0 +1,1 @@
+"""Reads samples, from files in place or from blocks in the cache."""

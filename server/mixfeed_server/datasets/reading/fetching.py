@@ -1,0 +1,77 @@
+"""Gets blocks into the cache: once for all who want them, and ahead of need where it can."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from mixfeed.errors import MixfeedError, ReadFailed
+from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.reading.handles import Handle
+from mixfeed_server.lru import Locks
+
+_log = logging.getLogger(__name__)
+
+_THREADS = 8
+
+_Result = TypeVar("_Result")
+
+
+class Piece(NamedTuple):
+    """A cache entry, and how to make it."""
+
+    key: str
+    build: Callable[[], Handle]
+    run: str = ""  # shared by the pieces that one build makes together
+
+
+class Fetcher:
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self._locks = Locks()
+        self._wanted: queue.SimpleQueue[Piece] = queue.SimpleQueue()
+        self._queued: set[str] = set()
+        self._threads: list[threading.Thread] = []
+        self._queue_lock = threading.Lock()
+
+    def read(self, piece: Piece, action: Callable[[Handle], _Result]) -> _Result:
+        """Return what the action read from the piece, which is built again if it is damaged."""
+        for _ in range(3):
+            handle = self._open(piece)
+            # Offsets from an entry that is being overwritten can be anything.
+            with suppress(OSError, EOFError, OverflowError, MemoryError):
+                result = action(handle)
+                if handle.is_unchanged():
+                    return result
+            self.cache.close(piece.key)
+        raise ReadFailed(f"The cache in {str(self.cache.folder)!r} keeps changing or failing.")
+
+    def fetch_ahead(self, pieces: Iterable[Piece]) -> None:
+        with self._queue_lock:
+            for piece in pieces:
+                if not self.cache.touch(piece.key) and (piece.run or piece.key) not in self._queued:
+                    self._queued.add(piece.run or piece.key)
+                    self._wanted.put(piece)
+            while len(self._threads) < min(_THREADS, len(self._queued)):
+                self._threads.append(threading.Thread(target=self._work, name="fetch", daemon=True))
+                self._threads[-1].start()
+
+    def _open(self, piece: Piece) -> Handle:
+        if handle := self.cache.open(piece.key):
+            return handle
+        with self._locks[piece.run or piece.key]:
+            return self.cache.open(piece.key) or piece.build()
+
+    def _work(self) -> None:
+        while True:
+            piece = self._wanted.get()
+            try:
+                self._open(piece)
+            except MixfeedError as error:  # the read that needs the piece will meet it again
+                _log.debug("Fetching ahead failed: %s", error)
+            except Exception:
+                _log.exception("Fetching ahead failed")
+            with self._queue_lock:
+                self._queued.discard(piece.run or piece.key)

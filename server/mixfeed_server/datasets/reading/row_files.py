@@ -1,0 +1,162 @@
+"""Reads a file of rows, as records or as tokens, through its blocks."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from mixfeed.errors import BadData, DatasetChanged
+from mixfeed_server.datasets.catalog import Catalog
+from mixfeed_server.datasets.converting import tasks
+from mixfeed_server.datasets.converting.pool import BUILDERS
+from mixfeed_server.datasets.description import SPAN_BYTES, File, Files, Stamp, short_hash
+from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
+from mixfeed_server.datasets.reading.grouping import read_by_group
+from mixfeed_server.datasets.reading.handles import Handle
+from mixfeed_server.datasets.reading.originals import Originals
+from mixfeed_server.datasets.reading.ranges import Ranges, Tokens
+from mixfeed_server.order.hashing import Ints
+
+# A run that is larger than this share of the cache is never held whole.
+MOST_CACHE_FOR_A_RUN = 0.4
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """What all of a server's readers share."""
+
+    originals: Originals
+    fetcher: Fetcher
+    catalog: Catalog
+
+
+def block_key(digest: str, in_place: bool, path: str, stamp: Stamp, number: int) -> str:
+    """Equal blocks share an entry, unless they only point into one version of one file."""
+    return short_hash([digest, path, stamp, number]) if in_place else digest
+
+
+class RowFile:
+    def __init__(self, file: File, described: Files, supplies: Supplies) -> None:
+        self._file, self._described = file, described
+        self._originals, self._fetcher = supplies.originals, supplies.fetcher
+        self._catalog = supplies.catalog
+        self._in_place = file.has_records_in_place and not file.is_remote
+        self._keys: dict[int, str] = {}
+
+    @cached_property
+    def edges(self) -> Ints:
+        return np.cumsum([0, *(block.size for block in self._file.blocks)])
+
+    def units(self, most_bytes: int) -> Iterator[tuple[int, int]]:
+        """Yield the size and bytes of each run, or of its blocks if it has too many bytes."""
+        for _, group in itertools.groupby(self._file.blocks, lambda block: block.start):
+            run = [(block.size, block.byte_count) for block in group]
+            size, byte_count = map(sum, zip(*run, strict=True))
+            yield from run if byte_count > most_bytes else [(size, byte_count)]
+
+    def pieces(self, number: int) -> list[Piece]:
+        return [self._piece(number)]
+
+    def records(self, rows: Ints) -> list[bytes]:
+        if not self._in_place:
+            self._originals.check(self._file)
+        if len(self._file.blocks) == 1:
+            return self._records_of_block(0, rows)
+        numbers = self.edges.searchsorted(rows, side="right") - 1
+        return read_by_group(numbers, rows - self.edges[numbers], self._records_of_block)
+
+    def read_tokens(self, ranges: Ranges, out: Tokens) -> list[Ints]:
+        self._originals.check(self._file)
+        dtype = self._file.dtype
+
+        def read(part: Ranges, size: int, handle: Handle) -> Ints:
+            part.copy_tokens(handle, 0, dtype, out)
+            return part.marked_places(handle, size * np.dtype(dtype).itemsize)
+
+        return [
+            self._fetcher.read(
+                self._piece(number), partial(read, part, self._file.blocks[number].size)
+            )
+            for number, part in ranges.split(self.edges)
+        ]
+
+    def _records_of_block(self, number: int, rows: Ints) -> list[bytes]:
+        def spans(handle: Handle) -> tuple[list[int], list[int]]:
+            packed = handle.read((rows * SPAN_BYTES).tolist(), itertools.repeat(SPAN_BYTES))
+            if not handle.is_unchanged():
+                raise EOFError
+            starts, ends = np.frombuffer(b"".join(packed), "<i8").reshape(-1, 2).T
+            return starts.tolist(), (ends - starts).tolist()
+
+        if self._in_place:
+            starts, lengths = self._fetcher.read(self._piece(number), spans)
+            return self._originals.read(self._file, lambda handle: handle.read(starts, lengths))
+        return self._fetcher.read(self._piece(number), lambda handle: handle.read(*spans(handle)))
+
+    def _piece(self, number: int) -> Piece:
+        run = f"{self._file.blocks[number].start}:{self._file.path}"
+        return Piece(self._key(number), partial(self._build, number), run)
+
+    def _key(self, number: int) -> str:
+        if number not in self._keys:
+            file, block = self._file, self._file.blocks[number]
+            key = block_key(block.digest, self._in_place, file.path, file.stamp, number)
+            self._keys[number] = key or short_hash([self._identity(number), file.path, file.stamp])
+        return self._keys[number]
+
+    def _identity(self, number: int) -> str:
+        """Name a block that registration did not read, wherever its file may move."""
+        rows = self.edges[number : number + 2].tolist()
+        return short_hash([self._file.digest, self._described.options.fields, rows])
+
+    def _build(self, number: int) -> Handle:
+        if self._file.is_remote:
+            try:
+                return self._build_from(self._file.stamp, number)
+            except BadData:
+                pass  # the object may have been uploaded again with the same contents
+        stamp = self._originals.stamp(self._file)
+        try:
+            return self._build_from(stamp, number)
+        except BadData:
+            self._originals.stamp(self._file)  # a change is the likelier cause
+            raise
+
+    def _build_from(self, stamp: Stamp, number: int) -> Handle:
+        blocks, handle = self._file.blocks, None
+        run = [at for at, block in enumerate(blocks) if block.start == blocks[number].start]
+        most_bytes = self._fetcher.cache.capacity * MOST_CACHE_FOR_A_RUN
+        wanted = run if sum(blocks[at].byte_count for at in run) <= most_bytes else [number]
+        task = tasks.Build(
+            roots=self._originals.roots.folders,
+            path=self._file.path,
+            options=self._described.options,
+            tokenizer=self._described.tokenizer,
+            stamp=stamp,
+            format=self._file.format,
+            in_place=self._in_place,
+            blocks=blocks[run[0] : wanted[-1] + 1],
+            first_wanted=wanted[0] - run[0],
+            stop=blocks[run[-1] + 1].start if run[-1] + 1 < len(blocks) else None,
+        )
+        with closing(BUILDERS.run(task, self._catalog.tokenizer_definition)) as responses:
+            for payload in responses:
+                if isinstance(payload, tasks.Payload):
+                    at = run[0] + payload.number
+                    self._check_digest(at, payload.digest)
+                    built = self._fetcher.cache.put(self._key(at), payload.data)
+                    handle = built if at == number else handle
+        assert handle
+        return handle
+
+    def _check_digest(self, number: int, digest: str) -> None:
+        recorded = self._file.blocks[number].digest
+        if digest != (recorded or self._catalog.first_digest(self._identity(number), digest)):
+            raise DatasetChanged(
+                f"{self._file.path!r} no longer converts to the samples that it first gave. If the "
+                "file is the same, a library or plug-in that reads it has changed: go back to the "
+                "earlier version, or add the files as a new dataset."
+            )

@@ -1,0 +1,123 @@
+"""Scans a dataset's files on all cores."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import TypeVar
+
+from msgspec import to_builtins
+
+from mixfeed.errors import BadData
+from mixfeed_server.datasets.converting import tasks
+from mixfeed_server.datasets.converting.pool import SCANNERS
+from mixfeed_server.datasets.description import File, Original, Stamp, Tokenizer, short_hash
+from mixfeed_server.datasets.reading.row_files import Supplies, block_key
+from mixfeed_server.formats.interface import Options
+
+Progress = Callable[[int, int], None]
+"""Is told the bytes done and the bytes in all, and may raise to end the registration."""
+
+# Small enough to shuffle a small dataset through a small cache; few enough to list a huge one's.
+_BLOCKS_AIMED_AT, _LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 1024, 2**18, 2**24
+_LOOKS_AT_ONCE = 16
+
+_Result = TypeVar("_Result")
+
+
+class Registration:
+    def __init__(
+        self, supplies: Supplies, options: Options, tokenizer: Tokenizer | None, progress: Progress
+    ) -> None:
+        self._roots, self._cache = supplies.originals.roots, supplies.fetcher.cache
+        self._options, self._tokenizer, self._progress = options, tokenizer, progress
+        self._lock = threading.Lock()
+        self._done = self._total = 0
+        self._error: BaseException | None = None
+        self._journals = self._cache.folder / "journals"
+
+    def scan(
+        self, paths: Sequence[str], scanned: Mapping[str, File], definition_of: Callable[[str], str]
+    ) -> tuple[File, ...]:
+        """Describe each file. One in `scanned` that is untouched is not read again."""
+        stamps = dict(zip(paths, self._map(self._stamp, paths, _LOOKS_AT_ONCE), strict=True))
+        self._total = sum(stamp.byte_count for stamp in stamps.values())
+        self._advance(0)
+        aim = 1 << (self._total // _BLOCKS_AIMED_AT).bit_length()
+        block_bytes = min(max(aim, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
+        journals = self._journals / short_hash([to_builtins(self._tokenizer), self._options.field])
+
+        def describe(path: str) -> File:
+            file = scanned.get(path)
+            if file and file.stamp == stamps[path] and self._is_untouched(file.index):
+                self._advance(file.stamp.byte_count)
+                return file
+            task = tasks.Scan(
+                roots=self._roots.folders,
+                path=path,
+                options=self._options,
+                tokenizer=self._tokenizer,
+                block_bytes=block_bytes,
+                journal=str(journals / short_hash(path)),
+            )
+            return self._scan(task, stamps[path], definition_of)
+
+        files = tuple(self._map(describe, paths, SCANNERS.size))
+        for path in paths if self._tokenizer else ():
+            (journals / short_hash(path)).unlink(missing_ok=True)
+        return files
+
+    def _scan(self, task: tasks.Scan, stamp: Stamp, definition_of: Callable[[str], str]) -> File:
+        uncounted = stamp.byte_count
+        with closing(SCANNERS.run(task, definition_of)) as responses:
+            for response in responses:
+                count = 0
+                if isinstance(response, tasks.Progress):
+                    count = min(response.byte_count, max(uncounted - 1, 0))
+                elif isinstance(response, tasks.Payload):
+                    key = block_key(
+                        response.digest, response.in_place, task.path, stamp, response.number
+                    )
+                    self._cache.offer(key, response.data)
+                elif response.file and response.file.stamp == stamp:
+                    self._advance(uncounted)
+                    return response.file
+                uncounted -= count
+                self._advance(count)
+        raise BadData(f"{task.path!r} changed while it was read.")
+
+    def _stamp(self, path: str) -> Stamp:
+        self._advance(0)
+        with closing(self._roots.open(path)) as file:
+            return file.stamp
+
+    def _is_untouched(self, original: Original | None) -> bool:
+        return original is None or self._stamp(original.path) == original.stamp
+
+    def _advance(self, byte_count: int) -> None:
+        with self._lock:
+            if self._error:
+                raise self._error
+            self._done += byte_count
+            self._progress(self._done, self._total)
+
+    def _map(
+        self, work: Callable[[str], _Result], paths: Sequence[str], threads: int
+    ) -> list[_Result]:
+        """Work on a few paths at once, and stop them all at the first error."""
+        results: dict[str, _Result] = {}
+        waiting = iter(paths)
+
+        def work_through() -> None:
+            try:
+                for path in waiting:
+                    results[path] = work(path)
+            except BaseException as error:
+                self._error = self._error or error
+
+        with ThreadPoolExecutor(threads, "scan") as pool:
+            for _ in range(min(threads, len(paths))):
+                pool.submit(work_through)
+        if self._error:
+            raise self._error
+        return [results[path] for path in paths]

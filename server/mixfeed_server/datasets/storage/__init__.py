@@ -1,0 +1,1 @@
+"""Where users' files lie: on disks and in object stores, under the data roots."""

@@ -1,0 +1,151 @@
+import gzip
+import itertools
+import shutil
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import mixfeed
+from tests.support.data import jsonl, rows, write, write_jsonl, write_megatron, write_npy
+from tests.support.object_store import ObjectStore
+from tests.support.processes import Server
+
+CACHE_BYTES = 4 * 10**6
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with ObjectStore() as store:
+        yield store
+
+
+class Bucket:
+    def __init__(self, s3):
+        name = uuid.uuid4().hex
+        self.url, self.client = f"s3://{name}/data", s3.bucket(name)
+
+    def put(self, name, saved):
+        self.client.put(f"data/{name}", saved, use_multipart=False)
+
+    def upload(self, folder):
+        for path in folder.iterdir():
+            self.put(path.name, path.read_bytes())
+
+
+@pytest.fixture
+def bucket(s3):
+    s3.faults = iter(())
+    return Bucket(s3)
+
+
+@pytest.fixture
+def server(tmp_path, data, s3, bucket):
+    flags = ["--data-root", bucket.url, "--cache-size", str(CACHE_BYTES)]
+    with Server(tmp_path / "server", data, flags=flags, variables=s3.variables) as server:
+        yield server
+
+
+def forget_cache(server):
+    server.kill()
+    shutil.rmtree(server.state_dir / "cache")
+    server.start()
+
+
+def test_objects_give_the_same_batches_as_files_through_transient_errors(
+    client, server, s3, bucket, data
+):
+    write_jsonl(data / "a b+é.jsonl", rows("a", 20_000))
+    write(data / "b.jsonl.gz", gzip.compress(jsonl(rows("b", 500))))
+    pq.write_table(pa.Table.from_pylist(rows("c", 500)), data / "c.parquet", row_group_size=100)
+    write_npy(data / "t.npy", np.arange(200_000, dtype="i4"))
+    write_megatron(data / "u", np.split(np.arange(60_000), [5, 700, 701]))
+    write(data / "_SUCCESS", b"")
+    bucket.upload(data)
+    s3.faults = itertools.cycle([503, None, None, "cut off", None, 500, None])
+    for kind, patterns, options in [("r", ["[a-c]*"], {}), ("t", ["t.npy", "u"], {"seq_len": 999})]:
+        for place, base in [("disk", data), ("s3", bucket.url)]:
+            client.add_dataset(f"{kind}-{place}", [f"{base}/{pattern}" for pattern in patterns])
+            size = 260 if options else 21_000
+            weights = {f"{kind}-{place}": 1}
+            client.create_job(
+                kind + place, weights, global_batch_size=size, shuffle=False, **options
+            )
+    forget_cache(server)
+    assert len({dataset.fingerprint for dataset in client.list_datasets()}) == 2
+    for kind in "rt":
+        local, remote = (client.get_batch(kind + place, 0, 0) for place in ("disk", "s3"))
+        assert local.digest == remote.digest
+    assert np.array_equal(local.cu_seqlens, remote.cu_seqlens)
+    assert 200_700 in remote.cu_seqlens
+
+
+def test_listings_are_paged_and_stay_under_the_root(client, bucket):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: bucket.put(f"many/{n:04}.jsonl", b"%d" % n), range(1005)))
+    bucket.put("many-more/0.jsonl", b"0")
+    bucket.put("many/.hidden/1000.jsonl", b"0")
+    assert client.add_dataset("a", f"{bucket.url}/many/**/100?.jsonl").size == 5
+    assert client.add_dataset("b", f"{bucket.url}/many-more/").size == 1
+    for path, error, message in [
+        (f"{bucket.url}/missing", mixfeed.InvalidArgument, "matches no data file"),
+        (f"{bucket.url}/../other", mixfeed.InvalidArgument, "Write it out in full"),
+        (f"{bucket.url}-2/a.jsonl", mixfeed.PermissionDenied, "outside the server's data roots"),
+        ("ftp://127.0.0.1/a.jsonl", mixfeed.InvalidArgument, "is not s3://"),
+    ]:
+        with pytest.raises(error, match=message):
+            client.add_dataset("c", path)
+
+
+def test_a_refusal_is_not_waited_out(client, s3, bucket):
+    s3.faults = itertools.repeat(403)
+    with pytest.raises(mixfeed.ReadFailed, match="403"):
+        client.add_dataset("a", bucket.url)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.bin"])
+def test_an_object_replaced_under_a_running_job(client, server, bucket, name):
+    original, options = jsonl(rows("a", 4)), {"seq_len": 4} if name == "a.bin" else {}
+    bucket.put(name, original)
+    client.add_dataset("a", bucket.url, **{"format": "raw", "dtype": "uint8"} if options else {})
+    client.create_job("run", {"a": 1}, global_batch_size=4, **options)
+    expected = client.get_batch("run", 0, 0).digest
+    bucket.put(name, jsonl(rows("b", 4)))
+    assert client.get_batch("run", 0, 0).digest == expected  # from the cache
+    shutil.rmtree(server.state_dir / "cache")
+    with pytest.raises(mixfeed.DatasetChanged, match=f"{name}' has changed"):
+        client.get_batch("run", 0, 0)
+    bucket.put(name, original)
+    assert client.get_batch("run", 0, 0).digest == expected
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip", "tokens"])
+def test_each_block_is_fetched_about_once_a_pass(client, server, s3, bucket, kind):
+    rng, total = np.random.default_rng(0), 0
+    for number in range(100 if kind == "gzip" else 20):
+        saved = jsonl(rng.bytes(498).hex() for _ in range(400 if kind == "gzip" else 2000))
+        saved = gzip.compress(saved, 1) if kind == "gzip" else saved
+        bucket.put(f"{number}.jsonl", saved)
+        total += len(saved)
+    options = {"format": "raw", "dtype": "uint8"} if kind == "tokens" else {}
+    client.add_dataset("a", bucket.url, **options)
+    spec = {"weights": {"a": 1}, "global_batch_size": 100, "seq_len": 999 if options else None}
+    (dataset,) = client.create_job("one", **spec).datasets
+    client.create_job("two", **spec)
+    assert (dataset.shuffle, dataset.samples) == ("blocks", 40_000)
+    forget_cache(server)
+
+    before, indices = s3.bytes_sent, []
+    with client.loader("one", 0, prefetch=2) as one, client.loader("two", 0, prefetch=2) as two:
+        for batch, twin in itertools.islice(zip(one, two, strict=True), 400):
+            assert batch.digest == twin.digest
+            indices += batch.indices
+    assert sorted(indices) == list(range(40_000))
+    assert total <= s3.bytes_sent - before <= 1.2 * total
+    server.kill()
+    assert (
+        sum(path.stat().st_size for path in (server.state_dir / "cache").iterdir()) <= CACHE_BYTES
+    )
