@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.report import machine, table
-from tests.support.data import jsonl, write, write_jsonl, write_npy
+from tests.support.data import jsonl, write, write_npy
 from tests.support.object_store import ObjectStore
 from tests.support.processes import Server
 
@@ -106,17 +106,18 @@ def bytes_read_to_register(scale, write_files):
 
 
 def heap(scale, write_files, steps, **spec):
-    """The most anonymous memory of the server and its workers together, while a loader reads."""
+    """The most anonymous memory of the server (and with its workers), while a loader reads."""
     with fresh_server("--cache-size", "200MB") as (data, server, client):
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
         client.add_dataset("a", **write_files(data, scale))
         client.create_job("run", {"a": 1}, global_batch_size=64, **spec)
-        most = 0
+        alone = together = 0
         with client.loader("run", 0) as loader:
             for batch in itertools.islice(loader, steps * scale):
                 if batch.step % 50 == 0:
-                    most = max(most, total(family(server), "status", "RssAnon"))
-        return f"{most * 1024 / MB:.0f} MB"
+                    alone = max(alone, total(family(server)[:1], "status", "RssAnon"))
+                    together = max(together, total(family(server), "status", "RssAnon"))
+        return f"{alone * 1024 / MB:.0f} ({together * 1024 / MB:.0f}) MB"
 
 
 def npy(count):
@@ -154,11 +155,12 @@ def traffic(scale, kind):
 
 
 def labels_per_batch(scale, shuffle, cache_share):
-    """100 files of 1,000 rows (times the scale) of 100 bytes, with one label a file."""
+    """100 files of 1,000 rows (times the scale) that take 100 bytes of cache, one label a file."""
     flags = ["--cache-size", str(int(cache_share * 10 * MB * scale))] if cache_share else []
     with fresh_server(*flags) as (data, _, client):
         for label in range(100):
-            write_jsonl(data / f"{label}.jsonl", [[f"{label:02}", "x" * 90]] * 1000 * scale)
+            saved = jsonl([[f"{label:02}", "x" * 74]]) * 1000 * scale
+            write(data / f"{label}.jsonl.gz", gzip.compress(saved))
         client.add_dataset("a", data)
         client.create_job("run", {"a": 1}, global_batch_size=256, shuffle=shuffle)
         batches = (client.get_batch("run", 0, step * scale) for step in range(390))

@@ -2,7 +2,7 @@ from mixfeed.depth import Depth
 
 
 def depths(fixed, waits, batch_bytes):
-    depth = Depth(fixed)
+    depth = Depth(fixed, 2**25)
     return [depth.adapt(had_to_wait, batch_bytes) or depth.batches for had_to_wait in waits]
 
 

@@ -1,7 +1,6 @@
 """How many batches a loader fetches ahead."""
 
 _FIRST, _MOST = 8, 256
-_MOST_BYTES = 2**25
 
 
 class Depth:
@@ -10,7 +9,8 @@ class Depth:
     A deep window makes for fewer, larger messages. A shallow one seals less of the job's future.
     """
 
-    def __init__(self, fixed: int | None) -> None:
+    def __init__(self, fixed: int | None, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
         self._is_fixed = fixed is not None
         self._has_started = False
         self.batches = 2 if fixed is None else fixed
@@ -19,5 +19,5 @@ class Depth:
         if self._is_fixed:
             return
         wanted = self.batches * (2 if had_to_wait else 1) if self._has_started else _FIRST
-        self.batches = max(2, min(wanted, _MOST, _MOST_BYTES // max(batch_bytes, 1)))
+        self.batches = max(2, min(wanted, _MOST, self._most_bytes // max(batch_bytes, 1)))
         self._has_started = True

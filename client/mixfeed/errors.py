@@ -92,3 +92,10 @@ _BY_REASON = {error.reason: error for error in MixfeedError.__subclasses__()}
 def error_for(reason: str) -> type[MixfeedError]:
     """Return the class of a reason. One from a later release gets the base class."""
     return _BY_REASON.get(reason, MixfeedError)
+
+
+def missing_extra(error: ModuleNotFoundError) -> MixfeedError:
+    return MixfeedError(
+        f"That needs the package {error.name!r} on the server. Install mixfeed there with its "
+        "[server] extra."
+    )

@@ -12,6 +12,7 @@ import msgspec
 from mixfeed import checks
 from mixfeed.batch import Batch
 from mixfeed.connection import Connection
+from mixfeed.depth import Depth
 from mixfeed.errors import EndOfJob, MixfeedError, StateMismatch, Unavailable
 from mixfeed.patience import Patience
 from mixfeed.prefetcher import Place, Prefetcher
@@ -103,8 +104,9 @@ class Loader:
         self._report_done()
         workers = self._workers
         if workers.prefetcher is None:
+            depth = Depth(self._prefetch, self._prefetch_bytes)
             workers.prefetcher = Prefetcher(
-                self._connection, self._place, self.rank, self.world_size, self._prefetch
+                self._connection, self._place, self.rank, self.world_size, depth
             )
         try:
             batch, self._place = workers.prefetcher.take()
@@ -183,7 +185,7 @@ class Loader:
         self._place = Place(
             self.job_id, opened.place.step, opened.place.history_hash, opened.place.uid
         )
-        self._revision = opened.revision
+        self._revision, self._prefetch_bytes = opened.revision, opened.prefetch_bytes
 
     def _reopen(self, step: int, history_hash: str) -> pb.OpenLoaderResponse:
         request = pb.OpenLoaderRequest(

@@ -34,10 +34,10 @@ class Prefetcher:
     """The thread never gives up on an absent server. Only a trainer that is waiting does."""
 
     def __init__(
-        self, connection: Connection, start: Place, rank: int, world_size: int, depth: int | None
+        self, connection: Connection, start: Place, rank: int, world_size: int, depth: Depth
     ) -> None:
         self._connection, self._rank, self._world_size = connection, rank, world_size
-        self._depth = Depth(depth)
+        self._depth = depth
         # Entered directly: a Condition's own `with` is Python code, which Ctrl-C can cut in two.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)

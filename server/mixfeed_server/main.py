@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-from mixfeed.errors import InvalidArgument, MixfeedError, Unavailable
+from mixfeed.errors import InvalidArgument, MixfeedError, Unavailable, missing_extra
 from mixfeed.memory import reuse_large_buffers
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.library import Library
@@ -62,8 +62,8 @@ def _open_store(options: ServerOptions) -> Store:
         return SqliteStore(options.state_dir / "mixfeed.sqlite")
     try:
         from mixfeed_server.store.redis import RedisStore
-    except ModuleNotFoundError:
-        raise InvalidArgument("--store needs mixfeed installed with its [server] extra.") from None
+    except ModuleNotFoundError as error:
+        raise missing_extra(error) from None
     store, deadline = RedisStore(options.store), time.monotonic() + _STORE_WAIT_SECONDS
     while True:
         try:

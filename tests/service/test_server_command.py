@@ -68,6 +68,8 @@ def test_an_unreachable_store_is_named_without_its_password(tmp_path):
         (["--store", "postgres://127.0.0.1"], "not a Redis URL"),
         (["--store", "redis://127.0.0.1:1/jobs"], "not a Redis URL"),
         (["--store", "redis://127.0.0.1:1?colour=red"], "not a Redis URL"),
+        (["--cache-size", "lots"], "such as 500MB or 64GiB"),
+        (["--cache-size", "1KB"], "1MB or more"),
         (["--log-level", "loud"], "Choose from 'debug'"),
         (["--data-rot", "."], "unrecognized arguments: --data-rot"),
     ],

@@ -767,9 +767,12 @@ class OpenLoaderResponse(google.protobuf.message.Message):
     PLACE_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
+    PREFETCH_BYTES_FIELD_NUMBER: builtins.int
     world_size: builtins.int
     revision: builtins.int
     """The cursor's revision, to send as `seen_revision`."""
+    prefetch_bytes: builtins.int
+    """The most bytes that are worth asking for ahead. More could churn the server's cache."""
     @property
     def place(self) -> global___Place: ...
     def __init__(
@@ -778,9 +781,10 @@ class OpenLoaderResponse(google.protobuf.message.Message):
         place: global___Place | None = ...,
         world_size: builtins.int = ...,
         revision: builtins.int = ...,
+        prefetch_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["place", b"place", "revision", b"revision", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["place", b"place", "prefetch_bytes", b"prefetch_bytes", "revision", b"revision", "world_size", b"world_size"]) -> None: ...
 
 global___OpenLoaderResponse = OpenLoaderResponse
 

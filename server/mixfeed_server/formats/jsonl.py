@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import json
+import operator
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -27,9 +28,8 @@ def read(source: Source, options: Options, start: int, stop: int | None) -> Iter
     for run in unicode.line_runs(source, start, stop):
         if is_plain and run.number > 1:
             yield Cut(run.start)
-        starts = list(
-            itertools.accumulate((len(line) + 1 for line in run.lines), initial=run.start)
-        )
+        with_line_ends = map(operator.add, map(len, run.lines), itertools.repeat(1))
+        starts = list(itertools.accumulate(with_line_ends, initial=run.start))
         records = list(map(bytes.rstrip, run.lines))
         if _are_tidy(records):
             yield JsonRows(records, starts[:-1] if is_plain else None)

@@ -1,5 +1,6 @@
 """Parquet files. A Cut is the number of the row group that follows it."""
 
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,8 @@ def read(source: Source, options: Options, start: int, stop: int | None) -> Iter
 def _open(source: Source, **settings: object) -> Any:
     import pyarrow.parquet as pq
 
+    if "metadata" not in settings and (footer := _footer(source)):
+        settings["metadata"] = pq.read_metadata(io.BytesIO(footer))
     # Without a buffer size, or with pre_buffer, a group's columns are held in memory whole.
     file = pq.ParquetFile(
         source.open(),
@@ -62,6 +65,15 @@ def _open(source: Source, **settings: object) -> Any:
     )
     arrow_rows.kept_columns(file.schema_arrow, ())
     return file
+
+
+def _footer(source: Source) -> bytes:
+    """pyarrow would fetch 64 KiB on speculation, again for every row group that is built."""
+    ending = source.read(source.size - 8, 8)
+    length = int.from_bytes(ending[:4], "little")
+    if ending[4:] != _MAGIC or length > source.size - 12:
+        return b""  # pyarrow says what is wrong
+    return _MAGIC + source.read(source.size - 8 - length, length) + ending
 
 
 def _groups(file: Any) -> list[tuple[int, int, int]]:

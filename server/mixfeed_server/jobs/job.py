@@ -23,6 +23,7 @@ from mixfeed_server.store.values import Value
 
 MAX_STEPS_PAST_SEAL = 10_000
 
+_PREFETCH_BYTES = 2**25
 _BYTES_PER_READ = 2**23  # several small batches in one message cost far less than one in each
 
 
@@ -58,6 +59,9 @@ class Job:
         self._gatherer = Gatherer(self.recipe, library)
         self.dtype, self._sample_bytes = self._gatherer.dtype, self.recipe.sample_bytes()
         self._lookahead = Lookahead(self.recipe, self._planner.shuffler, library)
+        self.prefetch_bytes = _PREFETCH_BYTES
+        if any(dataset.shuffle == "blocks" for dataset in self.recipe.datasets):
+            self.prefetch_bytes = min(_PREFETCH_BYTES, library.cache_capacity // 8)
         self.cursor_writer = CursorWriter(space)
 
     def reread_head(self) -> None:
@@ -111,7 +115,10 @@ class Job:
         """Read the first of the steps, and as many more as fit in one message. Seals nothing."""
         self._check_step(steps.start, self.slicing.last_step)
         batch_bytes = self._batch_bytes(world_size)
-        most = min(max(1, _BYTES_PER_READ // batch_bytes), self.slicing.last_step + 1 - steps.start)
+        most = min(
+            max(1, min(_BYTES_PER_READ, self.prefetch_bytes) // batch_bytes),
+            self.slicing.last_step + 1 - steps.start,
+        )
         plan = self._planner.plan(steps[:most], rank, world_size)
         if look_ahead:
             self._lookahead.prepare(plan)

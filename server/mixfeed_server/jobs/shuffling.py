@@ -59,6 +59,7 @@ def _blocks(
 ) -> tuple[tuple[int, ...], int]:
     """Return edges that fall between the pieces that are fetched, and the blocks in a window."""
     reader = library.reader(dataset.name, dataset.fingerprint)
+    share *= max(1, dataset.data_bytes / max(dataset.cache_bytes, 1))  # if read in place
     sizes, byte_counts = reader.units(int(share * MOST_CACHE_FOR_A_RUN)).T
     window_bytes = min(share * _WINDOWS, _MOST_WINDOW_BYTES)
     block_bytes = max(window_bytes / _BLOCKS_PER_WINDOW, byte_counts.sum() / _MOST_BLOCKS)

@@ -67,7 +67,12 @@ class Calls:
         place = pb.Place(
             job_id=job.job_id, step=step, history_hash=job.history_hash(step), uid=job.uid
         )
-        return pb.OpenLoaderResponse(place=place, world_size=world_size, revision=cursor.revision)
+        return pb.OpenLoaderResponse(
+            place=place,
+            world_size=world_size,
+            revision=cursor.revision,
+            prefetch_bytes=job.prefetch_bytes,
+        )
 
     def report_progress(self, request: pb.ReportProgressRequest) -> Future[Answer]:
         job = self._job_at(request.place)

@@ -40,6 +40,8 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         yield
     except errors.MixfeedError as error:
         await _abort(context, error)
+    except ModuleNotFoundError as error:
+        await _abort(context, errors.missing_extra(error))
     except Exception as error:
         _log.exception("A call failed")
         message = f"The server failed with {type(error).__name__}. Its log has the details."

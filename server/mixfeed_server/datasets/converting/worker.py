@@ -6,7 +6,7 @@ import traceback
 from contextlib import closing, suppress
 from functools import partial
 
-from mixfeed.errors import BadData, MixfeedError
+from mixfeed.errors import BadData, MixfeedError, missing_extra
 from mixfeed_server.datasets.converting import tasks
 from mixfeed_server.datasets.converting.blocks import Converter
 from mixfeed_server.datasets.converting.scanning import Emit, scan
@@ -31,6 +31,8 @@ def main() -> None:
                 response: tasks.Response = _do(request, encoder, partial(tasks.send, pipe))
             except MixfeedError as error:
                 response = _failure(error)
+            except ModuleNotFoundError as error:
+                response = _failure(missing_extra(error))
             except BrokenPipeError:
                 raise
             except Exception as error:
