@@ -29,5 +29,5 @@ from-wheel/bin/python demo.py | tail -n 1
 
 echo "== The last commit, from a git URL"
 "${PYTHON:-python3}" -m venv from-git
-from-git/bin/pip install --quiet "mixfeed[server] @ git+file://$checkout"
+from-git/bin/pip install --quiet "mixfeed[server] @ git+file://localhost$checkout"
 from-git/bin/python demo.py | tail -n 1
