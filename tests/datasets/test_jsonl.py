@@ -63,6 +63,29 @@ def test_a_broken_file_is_refused_with_the_place(library, data, name, saved, mes
     assert library.catalog.all_datasets() == []
 
 
+@pytest.mark.parametrize(
+    ("name", "saved", "message"),
+    [
+        ("a.jsonl", b'{"a": 1}\n?\n{"a": "cu', "is cut short in its last line: line 3"),
+        ("a.json", json.dumps({"a": ["x", "y"]}, indent=2).encode(), "over several lines"),
+        ("a.json", b'{"rows": [\n{"a": 1},\n{"a": 2}\n]}\n', "over several lines"),
+        ("a.jsonl", b'\n{"a": 1,\r\n "b": 2}\r\n', "over several lines"),
+        ("a.txt", b'{"a": 1}\nSome prose.\n', 'but line 2 is not .*format="text"'),
+    ],
+    ids=range(5),
+)
+def test_faults_of_a_whole_file_are_not_skipped(library, data, name, saved, message):
+    with pytest.raises(BadData, match=message):
+        add(library, write(data / name, saved), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize("broken", [b"{", b'{"a":', b'{"a": [', b'{"a": "x'])
+@pytest.mark.parametrize(("name", "format"), [("a.jsonl", ""), ("a.txt", "jsonl")])
+def test_a_broken_first_row_is_only_a_bad_row(library, data, broken, name, format):
+    path = write(data / name, broken + b"\n" + jsonl(rows("a", 2)).rstrip())
+    assert contents(library, path, format=format, skip_bad_rows=True) == rows("a", 2)
+
+
 def test_an_endless_line_is_refused(monkeypatch):
     monkeypatch.setattr(unicode, "MAX_ROW_BYTES", 2**21)
     with pytest.raises(BadData, match="line 2 is longer than 2 MiB"):

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from mixfeed.records import decode_json, decode_strict_json
-from mixfeed_server.formats import unicode
+from mixfeed_server.formats import delimited, text, unicode
 from mixfeed_server.formats.interface import BadRow, Cut, JsonRows, Options
 from mixfeed_server.formats.source import Source
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _OBJECT = re.compile(r'\s*\{\s*"([^"\\]|\\.)*"\s*:')
+# No JSON value holds two others with only a line break between them, so a few lines tell one
+# long value from a broken row that has good rows after it.
+_TELLING_LINES = 3
 
 
 def recognise(source: Source) -> bool:
@@ -24,7 +27,7 @@ def recognise(source: Source) -> bool:
 
 
 def read(source: Source, options: Options, start: int, stop: int | None) -> Iterator[object]:
-    is_plain = unicode.is_plain(source)
+    is_plain, has_bad_rows = unicode.is_plain(source), False
     for run in unicode.line_runs(source, start, stop):
         if is_plain and run.number > 1:
             yield Cut(run.start)
@@ -39,9 +42,45 @@ def read(source: Source, options: Options, start: int, stop: int | None) -> Iter
             if not (record := line.removeprefix(codecs.BOM_UTF8).lstrip()):
                 continue
             if problem := _problem(record):
-                yield BadRow(f"line {number} {problem}")
+                problem = f"line {number} {problem}"
+                if not has_bad_rows:
+                    _check_is_jsonl(source, options, problem)
+                if run.lacks_line_end:
+                    raise source.error(
+                        f"is cut short in its last line: {problem}. "
+                        "Copy the file again, or remove that line."
+                    )
+                has_bad_rows = True
+                yield BadRow(problem)
             else:
                 yield JsonRows([record], [offset + len(line) - len(record)] if is_plain else None)
+
+
+def _check_is_jsonl(source: Source, options: Options, problem: str) -> None:
+    """Skipping the bad rows of another kind of file would leave a few chance lines of it."""
+    if not options.format and source.suffix in (*text.SUFFIXES, *delimited.SUFFIXES):
+        raise source.error(
+            f'starts as JSONL, but {problem}. Pass format="jsonl" if it is JSONL, '
+            'or else the format that it has, such as format="text".'
+        )
+    if _starts_with_long_value(source):
+        raise source.error(
+            "starts with one JSON value over several lines, not with a row on each line. "
+            'Save the rows as JSONL, or as one array for format="json".'
+        )
+
+
+def _starts_with_long_value(source: Source) -> bool:
+    stripped = (line.strip() for run in unicode.line_runs(source) for line in run.lines)
+    lines = list(itertools.islice(filter(None, stripped), _TELLING_LINES))
+    start = b"\n".join(lines).decode(errors="replace")
+    try:
+        _, end = json.JSONDecoder().raw_decode(start)
+    except json.JSONDecodeError as error:
+        return len(lines) == _TELLING_LINES and error.pos == len(start)
+    except (ValueError, RecursionError):
+        return False
+    return "\n" in start[:end]
 
 
 def _are_tidy(records: list[bytes]) -> bool:

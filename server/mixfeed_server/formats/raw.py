@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from mixfeed_server.formats import stand_ins
 from mixfeed_server.formats.interface import Options
 from mixfeed_server.formats.source import Source
 from mixfeed_server.formats.tokens import TokenLayout
 
 
 def layout(source: Source, options: Options) -> TokenLayout:
+    stand_ins.refuse_lfs_pointer(source)
     # A wrong type gives plausible garbage, so it is never guessed.
     if not options.dtype:
         raise source.error(

@@ -15,6 +15,7 @@ from mixfeed_server.formats import (
     npy,
     parquet,
     raw,
+    stand_ins,
     text,
     text_file,
     webdataset,
@@ -63,6 +64,7 @@ def record_formats() -> Mapping[str, Format]:
 
 
 def recognise(source: Source, has_megatron_index: Callable[[], bool]) -> str:
+    stand_ins.refuse_lfs_pointer(source)
     if npy.recognise(source):
         return "npy"
     if source.suffix == ".bin" and has_megatron_index():
@@ -77,6 +79,8 @@ def recognise(source: Source, has_megatron_index: Callable[[], bool]) -> str:
         is_unlikely = name == "json" and (is_token_name or by_name in ("csv", "text"))
         if not is_unlikely and each.recognise(source):
             return name
+    if by_name in (None, *_BINARY, *_TEXT):  # a plug-in's format may be a kind of zip
+        stand_ins.refuse_zip(source)
     if by_name or is_token_name:
         return "tsv" if by_name == "csv" and source.suffix != ".csv" else by_name or "raw"
     if not source.head.strip():

@@ -21,6 +21,7 @@ def lines(source: Source, cr_ends_lines: bool, start: int, stop: int | None) -> 
 
 def first_lines(source: Source, cr_ends_lines: bool) -> Iterator[Line]:
     """Yield the same lines in small reads, for a caller that will soon have seen enough."""
+    unicode.check_is_text(source)
     chunks = _small_chunks(source) if unicode.is_plain(source) else unicode.utf8_chunks(source)
     return _split(source, chunks, cr_ends_lines, text_start(source))
 

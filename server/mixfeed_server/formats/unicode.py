@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mixfeed_server.formats import stand_ins
 from mixfeed_server.formats.source import Source
 
 MAX_ROW_BYTES = 2**28
@@ -27,6 +28,8 @@ class Lines(NamedTuple):
     start: int
     end: int
     """Byte offsets in the file, if it `is_plain`. The next line starts at `end`."""
+    lacks_line_end: bool = False
+    """Only the file's last line can, and it then comes alone."""
 
 
 def encoding_of(source: Source) -> str:
@@ -50,8 +53,15 @@ def head_text(source: Source) -> str:
     return source.head.decode(encoding_of(source), "ignore").removeprefix("\ufeff")
 
 
+def check_is_text(source: Source) -> None:
+    """Recognition refuses these files too, but format= passes it by."""
+    stand_ins.refuse_lfs_pointer(source)
+    stand_ins.refuse_zip(source)
+
+
 def utf8_chunks(source: Source, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
     """Yield the text after any byte-order mark. UTF-8 is passed on without being checked."""
+    check_is_text(source)
     encoding = encoding_of(source)
     if encoding == "utf-8":
         chunks = source.chunks(start, stop)
@@ -85,7 +95,8 @@ def line_runs(source: Source, start: int = 0, stop: int | None = None) -> Iterat
     for piece in itertools.chain(pieces, [None]):
         if piece is None:
             if unfinished_bytes:
-                yield Lines([b"".join(unfinished)], number, offset, offset + unfinished_bytes)
+                end = offset + unfinished_bytes
+                yield Lines([b"".join(unfinished)], number, offset, end, lacks_line_end=True)
             return
         *lines, rest = piece.split(b"\n")
         if unfinished_bytes + len(lines[0] if lines else rest) > MAX_ROW_BYTES:
