@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -6,10 +7,11 @@ from mixfeed import BadData, InvalidArgument, PermissionDenied
 from mixfeed_server.datasets.storage.finding import find_files
 from mixfeed_server.datasets.storage.roots import DataRoots
 from tests.datasets.reading import add, read_all
-from tests.support.data import write
+from tests.support.data import write, write_megatron
 
 FILES = ["B.jsonl", "a.jsonl", "sub/10.jsonl", "sub/9.jsonl", "sub/deep/c.jsonl", "x[1].jsonl"]
 STRAYS = ["_SUCCESS", ".hidden.jsonl", ".git/config", "README.md", "sub/.a.crc", "sub/_temporary/0"]
+STRAYS += ["dataset_info.json", "sub/dataset_infos.json", "a.jsonl.idx"]
 
 
 @pytest.fixture
@@ -63,6 +65,37 @@ def test_no_folder_is_left_out_silently(find, data):
     for pattern in ("more/*/a.jsonl", "more/**/*.jsonl"):
         with pytest.raises(BadData, match="unmounted' cannot be read"):
             find(pattern)
+
+
+@pytest.mark.parametrize("named", ["saved/extra.jsonl", "saved/*.jsonl"])
+def test_a_manifest_drops_no_file_that_is_named(find, data, named):
+    write(data / "saved/state.json", b'{"_data_files": [{"filename": "a.arrow"}]}')
+    for name in ("a.arrow", "cache.arrow", "extra.jsonl"):
+        write(data / "saved" / name, b"")
+    assert find("saved") == ["saved/a.arrow"]
+    assert find("saved", named) == ["saved/a.arrow", "saved/extra.jsonl"]
+
+
+def test_a_shard_that_is_named_packed_and_unpacked_counts_once(find, data):
+    files = {"raw_data": {"basename": "a.mds"}, "zip_data": {"basename": "a.mds.gz"}}
+    index = json.dumps({"version": 2, "shards": [{"format": "mds", **files}]}).encode()
+    paths = [write(data / "mds" / name, index) for name in ("index.json", "a.mds", "a.mds.gz")]
+    assert find(*paths) == ["mds/a.mds"]
+
+
+def test_only_megatrons_index_stands_for_a_bin(find, data):
+    assert find("a.jsonl.idx") == ["a.jsonl.idx"]
+    (data / "a.jsonl").unlink()
+    with pytest.raises(InvalidArgument, match="matches no data file"):
+        find("a.jsonl")
+    write_megatron(data / "B.jsonl", [[1]]).unlink()
+    assert find("B.*") == ["B.jsonl", "B.jsonl.bin"]  # so that its loss is reported
+
+
+def test_a_nul_in_a_tokenizers_path(library, data):
+    path = write(data / "a.jsonl", b'{"text": "a"}\n')
+    with pytest.raises(InvalidArgument, match="not a usable path"):
+        add(library, path, tokenizer=f"{data}/a\0.json")
 
 
 def test_links_inside_the_root_repeat_no_file(find, data):

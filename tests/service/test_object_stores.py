@@ -26,10 +26,15 @@ def s3():
 class Bucket:
     def __init__(self, s3):
         name = uuid.uuid4().hex
+        self._s3, self._name = s3, name
         self.url, self.client = f"s3://{name}/data", s3.bucket(name)
 
     def put(self, name, saved):
         self.client.put(f"data/{name}", saved, use_multipart=False)
+
+    def put_empty(self, key):
+        """The client would tidy the key's slashes."""
+        assert self._s3.ask("PUT", f"/{self._name}/data/{key}", {})[0].status == 200
 
     def upload(self, folder):
         for path in folder.iterdir():
@@ -98,6 +103,30 @@ def test_listings_are_paged_and_stay_under_the_root(client, bucket):
     ]:
         with pytest.raises(error, match=message):
             client.add_dataset("c", path)
+
+
+def test_a_name_with_brackets_wins_over_a_glob(client, bucket):
+    for name, count in [("a[1].jsonl", 2), ("a1.jsonl", 1), ("b[1]/c.jsonl", 4), ("b1/c.jsonl", 1)]:
+        bucket.put(name, jsonl(rows(name, count)))
+    for number, (path, size) in enumerate([("a[1].jsonl", 2), ("b[1]/*", 4), ("a[12].jsonl", 1)]):
+        assert client.add_dataset(f"d{number}", f"{bucket.url}/{path}").size == size
+
+
+def test_folder_markers_are_told_from_data(client, bucket):
+    for marker in ("", "empty/", "a/", "b"):
+        bucket.put_empty(marker)
+    for name, count in [("a", 1), ("a/x.jsonl", 2), ("b/x.jsonl", 4), ("none.jsonl", 0)]:
+        bucket.put(name, jsonl(rows(name, count)))
+    for number, (path, size) in enumerate([("", 7), ("a", 3), ("a/", 2), ("b", 4)]):
+        assert client.add_dataset(f"d{number}", f"{bucket.url}/{path}").size == size
+    # An empty shard is no marker: the glob would fail if it matched nothing.
+    assert client.add_dataset("e", [f"{bucket.url}/b", f"{bucket.url}/none.*"]).size == 4
+
+
+def test_a_key_with_two_slashes_is_named(client, bucket):
+    bucket.put_empty("a//b.jsonl")
+    with pytest.raises(mixfeed.BadData, match=r"'data/a//b\.jsonl' has '//'.*Rename"):
+        client.add_dataset("a", bucket.url)
 
 
 def test_a_refusal_is_not_waited_out(client, s3, bucket):

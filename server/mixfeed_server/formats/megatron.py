@@ -16,12 +16,23 @@ from mixfeed_server.formats.tokens import TokenLayout
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPE_BY_CODE = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_OLD_MAGIC = b"TNTIDX"
 _AT_ONCE = 2**20
 
 
 def index_path(path: str) -> str:
     stem, extension = os.path.splitext(path)
     return stem + (".IDX" if extension == ".BIN" else ".idx")
+
+
+def data_path(path: str) -> str | None:
+    """Return the .bin that would go with this path, if it is named like an index."""
+    stem, extension = os.path.splitext(path)
+    return {".idx": f"{stem}.bin", ".IDX": f"{stem}.BIN"}.get(extension)
+
+
+def is_index(source: Source) -> bool:
+    return source.read(0, len(_MAGIC)).startswith((_MAGIC, _OLD_MAGIC))
 
 
 class Index:
@@ -75,7 +86,7 @@ class Index:
 
 def _read_header(index: Source) -> tuple[str, int, int]:
     header = index.read(0, _HEADER.size)
-    if header.startswith(b"TNTIDX"):
+    if header.startswith(_OLD_MAGIC):
         raise index.error("is in Megatron's old lazy format. Write it with --dataset-impl mmap.")
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
         raise index.error("does not start with a Megatron index header.")

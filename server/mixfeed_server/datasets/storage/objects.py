@@ -5,14 +5,16 @@ Every read is conditional on the object's ETag, so bytes of two versions are nev
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from mixfeed.errors import BadData, InvalidArgument, ReadFailed, Unavailable
 from mixfeed_server.datasets.description import Stamp
+
+_Result = TypeVar("_Result")
 
 _URL = re.compile(r"(?P<bucket>(s3|gs|az)://[A-Za-z0-9._-]+)(/(?P<key>.*))?", re.DOTALL)
 _RETRIES: Any = {
@@ -41,28 +43,44 @@ def split(url: str) -> tuple[str, str]:
     return found["bucket"], key
 
 
-def urls_below(url: str) -> set[str]:
-    """Return every object in a folder and its subfolders."""
+def sizes_below(url: str) -> dict[str, int]:
+    """Return the size of every object in a folder and its subfolders, by URL."""
     bucket, prefix = split(url)
 
-    def listing() -> set[str]:
+    def listing() -> dict[str, int]:
+        sizes: dict[str, int] = {}
         with _reaching(url):
-            pages = _store(bucket).list(prefix or None, chunk_size=1000)
-            return {f"{bucket}/{each['path']}" for page in pages for each in page}
+            for page in _store(bucket).list(prefix or None, chunk_size=1000):
+                for each in page:
+                    name = f"{bucket}/{each['path']}"
+                    # The object `a` and the marker `a/` are listed under one name.
+                    sizes[name] = max(each["size"], sizes.get(name, 0))
+        return sizes
 
-    for _ in range(2):
-        with suppress(Unavailable):  # obstore does not retry a page that breaks off
-            return listing()
-    return listing()
+    return _retried(listing)
+
+
+def is_folder(url: str) -> bool:
+    bucket, prefix = split(url)
+
+    def has_objects() -> bool:
+        with _reaching(url):
+            return any(_store(bucket).list(prefix or None, chunk_size=1))
+
+    return _retried(has_objects)
 
 
 def exists(url: str) -> bool:
+    return size_of(url) is not None
+
+
+def size_of(url: str) -> int | None:
     bucket, key = split(url)
     with _reaching(url):
         try:
-            return bool(key and _store(bucket).head(key))
+            return int(_store(bucket).head(key)["size"]) if key else None
         except FileNotFoundError:
-            return False
+            return None
 
 
 class RemoteFile:
@@ -100,6 +118,13 @@ def _store(bucket: str) -> Any:
     return from_url(bucket, retry_config=_RETRIES, client_options={"allow_http": is_plain_http})
 
 
+def _retried(listing: Callable[[], _Result]) -> _Result:
+    for _ in range(2):
+        with suppress(Unavailable):  # obstore does not retry a page that breaks off
+            return listing()
+    return listing()
+
+
 def _replaced(url: str) -> BadData:
     return BadData(f"{url!r} was replaced by another object.")
 
@@ -114,6 +139,12 @@ def _reaching(url: str) -> Iterator[None]:
         raise BadData(f"{url!r} cannot be read: No such object.") from None
     except exceptions.PreconditionError:
         raise _replaced(url) from None
+    except exceptions.InvalidPathError as error:
+        key = re.search(r'Path "(.*?)"', str(error), re.DOTALL)
+        raise BadData(
+            f"{url!r} cannot be read: {f'The key {key[1]!r}' if key else 'A key'} has '//', a '.' "
+            "or '..' part, or a control character. Rename that object, or name files one by one."
+        ) from None
     except BadData:
         raise
     except (exceptions.BaseError, ValueError, OSError) as error:
