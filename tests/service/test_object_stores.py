@@ -144,7 +144,7 @@ def test_an_object_replaced_under_a_running_job(client, server, bucket, name):
     expected = client.get_batch("run", 0, 0).digest
     bucket.put(name, jsonl(rows("b", 4)))
     assert client.get_batch("run", 0, 0).digest == expected  # from the cache
-    shutil.rmtree(server.state_dir / "cache")
+    forget_cache(server)
     with pytest.raises(mixfeed.DatasetChanged, match=f"{name}' has changed"):
         client.get_batch("run", 0, 0)
     bucket.put(name, original)
