@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
 from tests.datasets.reading import add, document_starts, read_all
 from tests.support.data import jsonl, rows, write, write_jsonl, write_megatron
 
@@ -35,6 +36,31 @@ def test_the_least_recently_used_entries_make_room(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
     smaller.offer(key(4), b"x")
     assert smaller.open(key(4))
+
+
+def wait_for_a_later_ctime(path):
+    clock = path.with_name("clock")
+    while write(clock, b"x").stat().st_ctime_ns <= path.stat().st_ctime_ns:
+        pass
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_eviction_spoils_no_read_and_hides_no_damage(tmp_path, is_damaged):
+    cache, entry, seen = Cache(tmp_path, 4096), tmp_path / key(0), []
+
+    def read_during_eviction(handle):
+        wait_for_a_later_ctime(entry)
+        if is_damaged and not seen:
+            before = entry.stat()
+            entry.write_bytes(b"evil" + entry.read_bytes()[4:])
+            os.utime(entry, ns=(before.st_atime_ns, before.st_mtime_ns))
+        cache.put(key(1), b"other")
+        seen.extend(handle.read([0], [4]))
+        return seen[-1]
+
+    piece = Piece(key(0), lambda: cache.put(key(0), b"good"))
+    assert Fetcher(cache).read(piece, read_during_eviction) == b"good"
+    assert seen == [b"evil"] * is_damaged + [b"good"]
 
 
 @pytest.fixture(params=["in place", "converted", "tokens", "megatron"])

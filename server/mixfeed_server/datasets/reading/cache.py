@@ -20,6 +20,7 @@ import xxhash
 from mixfeed.errors import ReadFailed
 from mixfeed_server.datasets.description import Stamp
 from mixfeed_server.datasets.reading.handles import MOST_OPEN, Handle
+from mixfeed_server.datasets.storage.disk import stamp_of
 from mixfeed_server.lru import Lru
 
 _KEY = re.compile(r"[0-9a-f]{32}")
@@ -33,6 +34,22 @@ class _Entry:
     disk_bytes: int
     used_at: float = -_IN_USE_SECONDS
     verified: Stamp | None = None
+    is_evicted: bool = False
+
+
+class _EntryHandle(Handle):
+    def __init__(self, descriptor: int, key: str, entry: _Entry) -> None:
+        super().__init__(descriptor)
+        self._key, self._entry = key, entry
+
+    def is_unchanged(self) -> bool:
+        if (now := stamp_of(self._descriptor)) == self.stamp:
+            return True
+        # Eviction's unlink changes only the ctime. So can damage, and the checksum tells which.
+        is_alike = now._replace(ctime_ns=self.stamp.ctime_ns) == self.stamp
+        if self._entry.is_evicted and is_alike and _is_intact(self._key, self):
+            self.stamp = now
+        return now == self.stamp
 
 
 class Cache:
@@ -56,10 +73,10 @@ class Cache:
     def open(self, key: str) -> Handle | None:
         if (entry := self.touch(key)) is None:
             return None
-        if handle := self._handles.get(key):
-            return handle
+        if kept := self._handles.get(key):
+            return kept
         with suppress(OSError):
-            handle = Handle(os.open(self.folder / key, os.O_RDONLY))
+            handle = _EntryHandle(os.open(self.folder / key, os.O_RDONLY), key, entry)
             if handle.stamp == entry.verified or _is_intact(key, handle):
                 entry.verified = handle.stamp
                 return self._keep_open(key, entry, handle)
@@ -118,7 +135,7 @@ class Cache:
                         os.replace(draft, self.folder / key)
                     else:
                         os.unlink(draft)
-                    handle = Handle(os.dup(descriptor))
+                    handle = _EntryHandle(os.dup(descriptor), key, entry)
                     if is_kept:
                         entry.verified, self._entries[key] = handle.stamp, entry
                 return handle
@@ -136,6 +153,7 @@ class Cache:
 
     def _remove(self, key: str) -> None:
         if entry := self._entries.pop(key, None):
+            entry.is_evicted = True
             self._disk_bytes -= entry.disk_bytes
             self._handles.discard(key)
             with suppress(OSError):
