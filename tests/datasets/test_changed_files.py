@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 from mixfeed import AlreadyExists, BadData, DatasetChanged
+from mixfeed_server.datasets.storage.digests import HUGE_BYTES
 from mixfeed_server.formats import Options
 from tests.datasets.reading import add, read_all, windows
 from tests.support.data import rows, write, write_jsonl, write_npy
+
+UNSAMPLED = 2**20  # an offset in a huge file
 
 
 @pytest.fixture(params=["jsonl", "npy", "csv"])
@@ -95,6 +98,46 @@ def test_a_huge_file_is_sampled_and_so_may_not_be_touched(open_library, data):
         add(open_library(), path, dtype="uint16")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert windows(open_library(), dataset, [0], 2) == [[0, 0]]
+
+
+def write_huge(path, unsampled_byte, mtime_ns):
+    """These all have one sampled digest."""
+    os.truncate(write(path, b""), HUGE_BYTES + 1)
+    with path.open("r+b") as file:
+        file.seek(UNSAMPLED)
+        file.write(bytes([unsampled_byte]))
+    os.utime(path, ns=(0, mtime_ns))
+    return path
+
+
+@pytest.mark.parametrize("mtime_ns", [10**9, 2 * 10**9])
+def test_a_huge_file_that_moves_is_compared_in_full(library, data, mtime_ns):
+    dataset = add(library, write_huge(data / "a.bin", 1, 10**9), dtype="uint8")
+    with pytest.raises(AlreadyExists, match=r"b\.bin' differs from .*a\.bin"):
+        add(library, write_huge(data / "b.bin", 2, mtime_ns), dtype="uint8")
+    assert windows(library, dataset, [UNSAMPLED], 1) == [[1]]
+    assert add(library, write_huge(data / "b.bin", 1, mtime_ns), dtype="uint8") == dataset
+    (data / "a.bin").unlink()
+    assert windows(library, dataset, [UNSAMPLED], 1) == [[1]]
+
+
+@pytest.mark.parametrize("lose", [os.unlink, lambda path: write_huge(path, 2, 3 * 10**9)])
+def test_a_huge_file_that_cannot_be_compared_must_keep_its_time(library, data, lose):
+    dataset = add(library, write_huge(data / "a.bin", 1, 10**9), dtype="uint8")
+    lose(data / "a.bin")
+    with pytest.raises(AlreadyExists, match=r"modification time.*cp -p"):
+        add(library, write_huge(data / "b.bin", 2, 2 * 10**9), dtype="uint8")
+    assert add(library, write_huge(data / "b.bin", 1, 10**9), dtype="uint8") == dataset
+    assert windows(library, dataset, [UNSAMPLED], 1) == [[1]]
+
+
+def test_a_later_version_of_a_huge_file_does_not_vouch_for_an_earlier(library, data):
+    earlier = add(library, write_huge(data / "a.bin", 1, 10**9), dtype="uint8")
+    later = add(library, write_huge(data / "a.bin", 2, 2 * 10**9), name="later", dtype="uint8")
+    (data / "a.bin").chmod(0o600)
+    assert windows(library, later, [UNSAMPLED], 1) == [[2]]
+    with pytest.raises(DatasetChanged, match="its modification time"):
+        windows(library, earlier, [UNSAMPLED], 1)
 
 
 def test_more_files_than_may_be_open(library, data):

@@ -5,18 +5,18 @@ servers: a job is entered only if its datasets are still there, and a dataset is
 no job was entered since its users were looked up.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
 from mixfeed import checks
-from mixfeed.errors import AlreadyExists, DatasetInUse, NotFound
-from mixfeed_server.datasets.description import Dataset, Files, describe, moved
+from mixfeed.errors import AlreadyExists, DatasetChanged, DatasetInUse, NotFound
+from mixfeed_server.datasets.description import Dataset, Files, describe
 from mixfeed_server.mix import differences
 from mixfeed_server.store.interface import Store
 from mixfeed_server.store.values import Value, decode, encode
 
-_SPACE, _TOKENIZERS, _BLOCKS = "catalog", "tokenizers", "blocks"
+_SPACE, _TOKENIZERS, _BLOCKS = "catalog", "tokenizers", "blocks/"
 _DATASET, _FILES, _JOB, _USES, _LAST_ENTRY = "dataset/", "files/", "job/", "uses/", "last-entry"
 
 
@@ -51,24 +51,26 @@ class Catalog:
         (raw,) = self._store.read(_SPACE, [_FILES + name])
         return decode(raw, Files, f"dataset {name!r}") if raw else None
 
-    def add_dataset(self, dataset: Dataset, files: Files) -> tuple[Dataset, Files]:
-        """Record a dataset. If it is there with the same contents, only its paths change."""
+    def add_dataset(
+        self, dataset: Dataset, files: Files, move: Callable[[Files], Files]
+    ) -> tuple[Dataset, Files]:
+        """Record a dataset. If it is there with the same contents, `move` gives it new paths."""
         name = dataset.name
         key, files_key = _DATASET + name, _FILES + name
         while True:
             raw, raw_files = self._store.read(_SPACE, [key, files_key])
+            new_dataset, new_files = dataset, files
             if raw and raw_files:
                 old_files = decode(raw_files, Files, f"dataset {name!r}")
                 if self._dataset(name, raw).fingerprint != dataset.fingerprint:
                     raise _other_contents(name, old_files, files)
-                files = moved(name, old_files, files)
-                dataset = describe(name, files)
-                if files == old_files:
-                    return dataset, files
-            if self._store.swap(
-                _SPACE, {key: raw}, {key: encode(dataset), files_key: encode(files)}
-            ):
-                return dataset, files
+                new_files = move(old_files)
+                new_dataset = describe(name, new_files)
+                if new_files == old_files:
+                    return new_dataset, new_files
+            changes = {key: encode(new_dataset), files_key: encode(new_files)}
+            if self._store.swap(_SPACE, {key: raw, files_key: raw_files}, changes):
+                return new_dataset, new_files
 
     def keep_tokenizer(self, digest: str, definition: str) -> None:
         if digest not in self._store.keys(_TOKENIZERS, digest):
@@ -78,17 +80,37 @@ class Catalog:
         (raw,) = self._store.read(_TOKENIZERS, [digest])
         return decode(raw or b"", _Text, f"tokenizer {digest}").text
 
-    def first_digest(self, block: str, digest: str) -> str:
+    def first_digest(self, uid: str, block: str, digest: str) -> str:
         """Return the digest that a block had when it was first built, which may be now."""
-        while (raw := self._store.read(_BLOCKS, [block])[0]) is None:
-            self._store.swap(_BLOCKS, {block: None}, {block: encode(_Text(text=digest))})
-        return decode(raw, _Text, f"block {block}").text
+        while not (known := self._first_digests(uid, [block])):
+            self._store.swap(_BLOCKS + uid, {block: None}, {block: encode(_Text(text=digest))})
+        return known[block]
+
+    def first_digests(self, name: str) -> dict[str, str]:
+        """Return them by block. The keys hold for any registration of the same files."""
+        uid = self.dataset_with_files(name)[1].uid
+        return self._first_digests(uid, self._store.keys(_BLOCKS + uid, ""))
+
+    def restore_first_digests(self, name: str, digests: Mapping[str, str]) -> None:
+        """Record all of these, or none if a block has already been built otherwise."""
+        uid = self.dataset_with_files(name)[1].uid
+        while True:
+            known = self._first_digests(uid, digests)
+            if others := [block for block in known if known[block] != digests[block]]:
+                raise DatasetChanged(
+                    f"Dataset {name!r} has given other samples here than it first gave, in "
+                    f"{checks.listed(others)} (file number/rows). Remove it, and add the original "
+                    "files with the library versions that first read them."
+                )
+            new = {key: encode(_Text(text=digests[key])) for key in digests if key not in known}
+            if not new or self._store.swap(_BLOCKS + uid, dict.fromkeys(new), new):
+                return
 
     def remove_dataset(self, name: str, fingerprint: str = "") -> None:
         """With a fingerprint, succeed also if that dataset is already gone."""
-        key = _DATASET + name
+        key, files_key = _DATASET + name, _FILES + name
         while True:
-            raw, last_entry = self._store.read(_SPACE, [key, _LAST_ENTRY])
+            raw, raw_files, last_entry = self._store.read(_SPACE, [key, files_key, _LAST_ENTRY])
             if fingerprint and (raw is None or self._dataset(name, raw).fingerprint != fingerprint):
                 return
             self._dataset(name, raw)
@@ -97,8 +119,10 @@ class Catalog:
                     f"Dataset {name!r} is used by job {checks.listed(map(repr, users))}. "
                     "Delete the job first."
                 )
-            expected = {key: raw, _LAST_ENTRY: last_entry}
-            if self._store.swap(_SPACE, expected, {key: None, _FILES + name: None}):
+            uid = decode(raw_files or b"", Files, f"dataset {name!r}").uid
+            expected = {key: raw, files_key: raw_files, _LAST_ENTRY: last_entry}
+            if self._store.swap(_SPACE, expected, {key: None, files_key: None}):
+                self._store.drop(_BLOCKS + uid)
                 return
 
     def job_ids(self) -> list[str]:
@@ -138,6 +162,14 @@ class Catalog:
             hint = checks.suggestion(name, self._names(_DATASET), "Datasets")
             raise NotFound(f"There is no dataset {checks.show(name)}. {hint}")
         return decode(raw, Dataset, f"dataset {name!r}")
+
+    def _first_digests(self, uid: str, blocks: Collection[str]) -> dict[str, str]:
+        values = self._store.read(_BLOCKS + uid, list(blocks)) if blocks else []
+        return {
+            block: decode(raw, _Text, f"block {block}").text
+            for block, raw in zip(blocks, values, strict=True)
+            if raw is not None
+        }
 
     def _users_of(self, name: str) -> list[str]:
         uses = self._read_all(_USES).items()

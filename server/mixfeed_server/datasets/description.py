@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
-from mixfeed.errors import AlreadyExists, InvalidArgument
+from mixfeed.errors import InvalidArgument
 from mixfeed_server.formats.interface import Options
 from mixfeed_server.store.values import Part, Value
 
@@ -100,6 +99,7 @@ class Tokenizer(Part, frozen=True):
 class Files(Value, frozen=True):
     """Kept apart from the Dataset, which is listed and compared far more often."""
 
+    uid: str  # of the first registration: unlike a sampled digest, no other files can share it
     options: Options
     tokenizer: Tokenizer | None
     files: tuple[File, ...]
@@ -124,7 +124,7 @@ def describe(name: str, described: Files) -> Dataset:
     files, options, tokenizer = described.files, described.options, described.tokenizer
     filled = [file for file in files if file.size]
     _check_together(name, described, filled)
-    # Paths and blocks stay out, so that the same data in another place is the same dataset.
+    # Paths, blocks and the uid stay out, so that the same data elsewhere is the same dataset.
     contents = [
         [options.field, options.fields, options.delimiter],
         tokenizer and [tokenizer.digest, tokenizer.end_of_document],
@@ -144,19 +144,6 @@ def describe(name: str, described: Files) -> Dataset:
         is_remote=any(file.is_remote for file in files),
         skipped_rows=sum(file.skipped_rows for file in files),
     )
-
-
-def moved(name: str, old: Files, new: Files) -> Files:
-    """Return the old description, whose blocks jobs rely on, with the new paths."""
-    files = []
-    for before, now in zip(old.files, new.files, strict=True):
-        if before.path == now.path and (problem := before.visible_change(now.stamp)):
-            raise AlreadyExists(
-                f"Dataset {name!r} exists, and {now.path!r} may have changed since: {problem}. "
-                "Put the original back, or add the files under a new name."
-            )
-        files.append(replace(before, path=now.path, stamp=now.stamp, index=now.index))
-    return replace(old, files=tuple(files))
 
 
 def _check_together(name: str, described: Files, filled: Sequence[File]) -> None:

@@ -1,17 +1,19 @@
 """Registers datasets and hands out their readers, which all jobs share."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from mixfeed import checks
-from mixfeed.errors import InvalidArgument, ReadFailed, StateMismatch, Unavailable
+from mixfeed.errors import BadData, InvalidArgument, ReadFailed, StateMismatch, Unavailable
 from mixfeed_server.datasets import tokenizers
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.description import Dataset, Files, Tokenizer, describe
 from mixfeed_server.datasets.reading.cache import Cache
 from mixfeed_server.datasets.reading.fetching import Fetcher
+from mixfeed_server.datasets.reading.moving import Move
 from mixfeed_server.datasets.reading.originals import Originals
 from mixfeed_server.datasets.reading.reader import Reader
 from mixfeed_server.datasets.reading.row_files import Supplies
@@ -52,11 +54,14 @@ class Library:
             paths = find_files(self._roots, patterns, working_directory)
             found = registration.scan(paths, scanned, lambda digest: definition)
 
-        files = Files(options=options, tokenizer=tokenizer, files=found)
+        files = Files(uid=uuid.uuid4().hex, options=options, tokenizer=tokenizer, files=found)
         dataset = describe(name, files)
         if tokenizer:
             self.catalog.keep_tokenizer(tokenizer.digest, definition)
-        dataset, files = self.catalog.add_dataset(dataset, files)
+        move = Move(name, files, self._supplies.originals, progress)
+        dataset, files = self.catalog.add_dataset(
+            dataset, files, _storage_outage_as_failure()(move.apply)
+        )
         self.forget_reader(name, dataset.fingerprint)
         return dataset, files
 
@@ -79,13 +84,20 @@ class Library:
     ) -> tuple[Tokenizer | None, str]:
         if not options.tokenizer:
             return None, ""
-        if old and old.tokenizer and tokenizers.is_hub_name(options.tokenizer):
+        pinned = old.tokenizer if old else None
+        if pinned and tokenizers.is_hub_name(options.tokenizer):
             # A relaunch must not depend on the Hub, or on what it holds by then.
-            return old.tokenizer, self.catalog.tokenizer_definition(old.tokenizer.digest)
-        with _storage_outage_as_failure():
-            definition = tokenizers.read_definition(
-                self._roots, options.tokenizer, working_directory
-            )
+            return pinned, self.catalog.tokenizer_definition(pinned.digest)
+        try:
+            with _storage_outage_as_failure():
+                definition = tokenizers.read_definition(
+                    self._roots, options.tokenizer, working_directory
+                )
+        except (InvalidArgument, BadData):
+            if not pinned:
+                raise
+            # Nor on the file's still being there.
+            return pinned, self.catalog.tokenizer_definition(pinned.digest)
         return tokenizers.pin(definition, options), definition
 
 

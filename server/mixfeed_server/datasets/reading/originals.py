@@ -21,13 +21,14 @@ _Result = TypeVar("_Result")
 class Originals:
     def __init__(self, roots: DataRoots, cache: Cache) -> None:
         self.roots, self._cache = roots, cache
-        self._handles: Lru[tuple[str, str], Handle] = Lru(MOST_OPEN)
-        self._verdicts: Lru[tuple[str, str, Stamp], bool] = Lru(2**18)
+        # The registered stamp is in each key, as two versions of a file can share a sampled digest.
+        self._handles: Lru[tuple[str, str, Stamp], Handle] = Lru(MOST_OPEN)
+        self._verdicts: Lru[tuple[str, str, Stamp, Stamp], bool] = Lru(2**18)
         self._locks = Locks()
 
     def read(self, original: Original, action: Callable[[Handle], _Result]) -> _Result:
         """Return what the action read from a file on a disk."""
-        key = (original.path, original.digest)
+        key = (original.path, original.digest, original.stamp)
         for _ in range(3):
             handle = self._handles.get(key) or self._handles.put(key, self._open(original))
             try:
@@ -84,7 +85,7 @@ class Originals:
 
     def _is_known_good(self, original: Original, stamp: Stamp) -> bool:
         verdict = stamp == original.stamp or self._verdicts.get(
-            (original.path, original.digest, stamp)
+            (original.path, original.digest, original.stamp, stamp)
         )
         return bool(verdict)
 
@@ -92,7 +93,7 @@ class Originals:
         """Accept a file that was touched or copied, if its contents are the same."""
         if problem := original.visible_change(file.stamp):
             raise changed(original, problem)
-        identity = (original.path, original.digest, file.stamp)
+        identity = (original.path, original.digest, original.stamp, file.stamp)
         with self._locks[identity]:
             if (verdict := self._verdicts.get(identity)) is None:
                 verdict = self._verdicts.put(identity, self._has_digest(original, file))

@@ -22,8 +22,9 @@ class Reader:
         self._files = [
             FlatFile(file, supplies.originals, supplies.fetcher)
             if file.chunk_size
-            else RowFile(file, described, supplies)
-            for file in filled
+            else RowFile(number, described, supplies)
+            for number, file in enumerate(described.files)
+            if file.size
         ]
         self.cache_bytes = sum(file.cache_bytes for file in filled)
         self.has_converted_tokens = any(file.dtype and file.blocks for file in filled)

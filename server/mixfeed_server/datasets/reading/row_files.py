@@ -12,7 +12,7 @@ from mixfeed.errors import BadData, DatasetChanged
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.converting import tasks
 from mixfeed_server.datasets.converting.pool import BUILDERS
-from mixfeed_server.datasets.description import SPAN_BYTES, File, Files, Stamp, short_hash
+from mixfeed_server.datasets.description import SPAN_BYTES, Files, Stamp, short_hash
 from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
 from mixfeed_server.datasets.reading.grouping import read_by_group
 from mixfeed_server.datasets.reading.handles import Handle
@@ -39,8 +39,9 @@ def block_key(digest: str, in_place: bool, path: str, stamp: Stamp, number: int)
 
 
 class RowFile:
-    def __init__(self, file: File, described: Files, supplies: Supplies) -> None:
-        self._file, self._described = file, described
+    def __init__(self, file_number: int, described: Files, supplies: Supplies) -> None:
+        file = described.files[file_number]
+        self._file, self._file_number, self._described = file, file_number, described
         self._originals, self._fetcher = supplies.originals, supplies.fetcher
         self._catalog = supplies.catalog
         self._in_place = file.has_records_in_place and not file.is_remote
@@ -104,13 +105,15 @@ class RowFile:
         if number not in self._keys:
             file, block = self._file, self._file.blocks[number]
             key = block_key(block.digest, self._in_place, file.path, file.stamp, number)
-            self._keys[number] = key or short_hash([self._identity(number), file.path, file.stamp])
+            # With the uid, each registration builds a block, and so records its first digest.
+            self._keys[number] = key or short_hash(
+                [self._described.uid, self._identity(number), file.path, file.stamp]
+            )
         return self._keys[number]
 
     def _identity(self, number: int) -> str:
-        """Name a block that registration did not read, wherever its file may move."""
-        rows = self.edges[number : number + 2].tolist()
-        return short_hash([self._file.digest, self._described.options.fields, rows])
+        """Name a block within its dataset, wherever its file may move."""
+        return f"{self._file_number}/{self.edges[number]}-{self.edges[number + 1]}"
 
     def _build(self, number: int) -> Handle:
         if self._file.is_remote:
@@ -153,8 +156,10 @@ class RowFile:
         return handle
 
     def _check_digest(self, number: int, digest: str) -> None:
-        recorded = self._file.blocks[number].digest
-        if digest != (recorded or self._catalog.first_digest(self._identity(number), digest)):
+        recorded = self._file.blocks[number].digest or self._catalog.first_digest(
+            self._described.uid, self._identity(number), digest
+        )
+        if digest != recorded:
             raise DatasetChanged(
                 f"{self._file.path!r} no longer converts to the samples that it first gave. If the "
                 "file is the same, a library or plug-in that reads it has changed: go back to the "

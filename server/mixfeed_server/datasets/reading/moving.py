@@ -1,0 +1,79 @@
+"""Points a dataset at new paths, if they hold the files that it was registered with."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from mixfeed.errors import AlreadyExists, MixfeedError
+from mixfeed_server.datasets.description import SAMPLED, File, Files
+from mixfeed_server.datasets.reading.originals import Originals
+
+_READ_BYTES = 2**23
+
+
+class Move:
+    def __init__(
+        self, name: str, new: Files, originals: Originals, progress: Callable[[int, int], None]
+    ) -> None:
+        self._name, self._new = name, new
+        self._originals, self._progress = originals, progress
+        self._done = self._total = sum(file.stamp.byte_count for file in new.files)
+
+    def apply(self, old: Files) -> Files:
+        """Return the old description, whose blocks jobs rely on, with the new paths."""
+        pairs = list(zip(old.files, self._new.files, strict=True))
+        self._total += sum(now.stamp.byte_count for was, now in pairs if _needs_comparing(was, now))
+        files = []
+        for before, now in pairs:
+            if _needs_comparing(before, now):
+                self._check_copy(before, now)
+            elif problem := before.visible_change(now.stamp):
+                raise AlreadyExists(
+                    f"Dataset {self._name!r} exists, and {now.path!r} may have changed since: "
+                    f"{problem}. Put the original back, or add the files under a new name."
+                )
+            files.append(replace(before, path=now.path, stamp=now.stamp, index=now.index))
+        return replace(old, files=tuple(files))
+
+    def _check_copy(self, before: File, now: File) -> None:
+        done = self._done + now.stamp.byte_count
+        if not self._compare(before, now) and (problem := before.visible_change(now.stamp)):
+            raise AlreadyExists(
+                f"Dataset {self._name!r} exists, and {now.path!r} may not be the same as "
+                f"{before.path!r}, which is gone, changed or unreadable: {problem}. Put the "
+                "original back so that they can be compared, copy it with its times preserved "
+                "(cp -p, rsync -t), or add the files under a new name."
+            )
+        self._advance(done - self._done)
+
+    def _compare(self, before: File, now: File) -> bool:
+        """Raise if the two differ. Return False if the old one cannot be read as it was."""
+        roots = self._originals.roots
+        try:
+            stamp = self._originals.stamp(before)
+            original = roots.open(before.path, stamp)
+        except MixfeedError:
+            return False
+        with closing(original), closing(roots.open(now.path, now.stamp)) as copy:
+            for offset in range(0, stamp.byte_count, _READ_BYTES):
+                count = min(_READ_BYTES, stamp.byte_count - offset)
+                if original.read(offset, count) != copy.read(offset, count):
+                    raise AlreadyExists(
+                        f"Dataset {self._name!r} exists with other contents: {now.path!r} differs "
+                        f"from {before.path!r} in bytes {offset:,} to {offset + count:,}. Copy it "
+                        "again, or add the files under a new name."
+                    )
+                self._advance(count)
+            original.check_unchanged()
+            copy.check_unchanged()
+            return (original.stamp, copy.stamp) == (stamp, now.stamp)
+
+    def _advance(self, byte_count: int) -> None:
+        self._done += byte_count
+        self._progress(self._done, self._total)
+
+
+def _needs_comparing(before: File, now: File) -> bool:
+    """Equal sampled digests leave most of two files unchecked."""
+    return before.path != now.path and before.digest.startswith(SAMPLED)
