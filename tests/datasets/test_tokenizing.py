@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
@@ -10,7 +11,7 @@ from mixfeed_server.datasets.converting import tasks
 from mixfeed_server.datasets.converting.pool import SCANNERS
 from mixfeed_server.formats import Options
 from tests.datasets.reading import add, contents, document_starts, read_all
-from tests.support.data import write, write_jsonl
+from tests.support.data import write, write_jsonl, write_megatron, write_npy
 
 GPT2, END = "openai-community/gpt2", 50256
 HELLO, WORLD = 15496, 995
@@ -51,8 +52,51 @@ def test_the_tokenizer_is_pinned_by_content(open_library, data, texts, definitio
     with pytest.raises(AlreadyExists, match="tokenizer digest is"):
         add(open_library(), texts, tokenizer=str(path.parent))
     path.unlink()
+    assert add(open_library(), texts, tokenizer=str(path.parent)) == dataset
+    with pytest.raises(InvalidArgument, match="matches no data file"):
+        add(open_library(), texts, tokenizer=str(path.parent), end_of_document=0)
     shutil.rmtree(tmp_path / "cache")
     assert read_all(open_library(), dataset) == [HELLO, WORLD, END, HELLO, END]
+
+
+@pytest.mark.parametrize("letter", ["a", "я"])
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [("$A", [1, 0]), ("</s> $A", [0, 1, 0]), ("$A </s>", [1, 0]), ("</s> $A </s>", [0, 1, 0])],
+)
+def test_a_start_token_with_the_end_token_s_id(library, data, letter, template, expected):
+    pieces = [
+        {"Sequence": {"id": "A", "type_id": 0}}
+        if piece == "$A"
+        else {"SpecialToken": {"id": piece, "type_id": 0}}
+        for piece in template.split()
+    ]
+    definition = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "BPE", "vocab": {"</s>": 0, letter: 1}, "merges": []},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": pieces,
+            "pair": [*pieces, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"</s>": {"id": "</s>", "ids": [0], "tokens": ["</s>"]}},
+        },
+    }
+    tokenizer = write(data / "tokenizer.json", json.dumps(definition).encode())
+    path = write_jsonl(data / "a.jsonl", [{"text": letter}])
+    assert contents(library, path, tokenizer=str(tokenizer), end_of_document=0) == expected
+
+
+@pytest.mark.parametrize("options", [{"tokenizer": GPT2}, {"field": "ids"}, {"fields": ("ids",)}])
+def test_token_files_refuse_the_options_of_rows(library, data, options):
+    (option,) = options
+    for path in [
+        write_npy(data / "a.npy", np.arange(4, dtype="u2")),
+        write_megatron(data / "b", [[1, 2]]),
+        write(data / "c.bin", bytes(range(8))),
+    ]:
+        with pytest.raises(BadData, match=f"tokens, to which {option}=.* cannot apply"):
+            add(library, path, dtype="uint16", **options)
 
 
 def test_an_interrupted_registration_resumes(open_library, data, monkeypatch, tmp_path):

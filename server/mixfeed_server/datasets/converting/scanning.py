@@ -1,13 +1,15 @@
 """Checks, counts and fingerprints one file."""
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from mixfeed_server.datasets.converting.blocks import Converter
+from mixfeed_server.datasets.converting.rows import RowFilter, Rows
 from mixfeed_server.datasets.converting.tasks import Payload, Progress, Scan
 from mixfeed_server.datasets.converting.tokenizing import Encoder
 from mixfeed_server.datasets.description import SPAN_BYTES, Block, File, Original
@@ -19,6 +21,8 @@ from mixfeed_server.formats.tokens import check_layout
 
 # File times come from a coarse clock, so a write in the same tick would leave the stamp as it is.
 _CLOCK_TICK_SECONDS = 0.02
+# A look at a Parquet row group costs up to a few MiB for each column.
+_GROUPS_FOR_A_LOOK, _MOST_LOOKS, _ROWS_IN_A_LOOK = 16, 4, 256
 
 Emit = Callable[[Progress | Payload], None]
 
@@ -75,8 +79,11 @@ def _rows(
 
 def _from_footer(task: Scan, source: Source) -> dict[str, Any]:
     blocks: list[Block] = []
-    for group, rows, stored_bytes in parquet.outline(source):
-        byte_count = stored_bytes + SPAN_BYTES * rows  # an estimate of what they convert to
+    groups = parquet.outline(source)
+    growth = _growth(task, source, groups)
+    for group, rows, stored_bytes in groups:
+        # An estimate of what they convert to.
+        byte_count = int(stored_bytes * growth) + SPAN_BYTES * rows
         if blocks and blocks[-1].byte_count + byte_count <= task.block_bytes:
             last = blocks.pop()
             group, rows, byte_count = last.start, last.rows + rows, last.byte_count + byte_count
@@ -90,7 +97,32 @@ def _from_footer(task: Scan, source: Source) -> dict[str, Any]:
     return {"size": size, "blocks": tuple(blocks), "fields_found": tuple(sorted(found))}
 
 
+def _growth(task: Scan, source: Source, groups: Sequence[tuple[int, int, int]]) -> float:
+    """Measure how much rows grow as records. The footer counts a dictionary's values only once."""
+    ends = np.cumsum([0, *(rows for _, rows, _ in groups)])[1:]
+    if not ends.any():
+        return 1
+    looks = min(max(len(groups) // _GROUPS_FOR_A_LOOK, 1), _MOST_LOOKS)
+    places = ends[-1] * np.arange(1, looks + 1) // (looks + 1)
+    converted = stored = 0
+    for at in np.unique(ends.searchsorted(places, side="right")).tolist():
+        group, rows, stored_bytes = groups[at]
+        items = parquet.read(source, task.options, group, group + 1)
+        found = RowFilter(source, task.options).apply(items)
+        records = (record for each in found if isinstance(each, Rows) for record in each.items)
+        lengths = list(map(len, itertools.islice(records, _ROWS_IN_A_LOOK)))
+        converted, stored = converted + sum(lengths) * rows // len(lengths), stored + stored_bytes
+    # The rows seen may be short ones, and an estimate that is too high does the less harm.
+    return max(converted / max(stored, 1), 1)
+
+
 def _tokens(task: Scan, name: str, source: Source, roots: DataRoots, emit: Emit) -> dict[str, Any]:
+    for option in ("tokenizer", "field", "fields"):
+        if value := getattr(task.options, option):
+            raise source.error(
+                f"holds {name} tokens, to which {option}={value!r} cannot apply. Leave that out, "
+                "or give this file a dataset of its own."
+            )
     if source.compression and task.options.format != "raw":
         raise source.error(
             f"holds tokens in {source.compression}. Decompress it, to read it in place."

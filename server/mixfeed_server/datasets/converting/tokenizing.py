@@ -28,7 +28,7 @@ class Encoder:
             problem = checks.show(str(error))
             raise InvalidArgument(f"tokenizer={name!r} is no tokenizer.json: {problem}") from None
         self._added = {token["content"] for token in settings.get("added_tokens", [])}
-        self._own_ending = self._tokenizer.encode("").ids[-1:]
+        self._own_ending = self._find_own_ending()
 
     def highest_id(self) -> int:
         return int(max(self._tokenizer.get_vocab().values(), default=0))
@@ -53,3 +53,14 @@ class Encoder:
             for encoding in self._tokenizer.encode_batch(batch):
                 documents.append(np.array(encoding.ids + ending, dtype).tobytes())
         return documents
+
+    def _find_own_ending(self) -> list[int]:
+        """Return the last token that is added after a text, if any."""
+        encode, text = self._tokenizer.encode, "a"
+        if not (added := list(encode("").ids)):
+            return []
+        # Only a text with tokens of its own shows on which side the added ones go.
+        if set(encode(text).ids) <= set(added):
+            text = " ".join(sorted(self._tokenizer.get_vocab()))
+        bare = list(encode(text, add_special_tokens=False).ids)
+        return [] if list(encode(text).ids) == added + bare else added[-1:]

@@ -1,0 +1,94 @@
+"""Parquet files that registration does not read whole."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from mixfeed import DatasetChanged
+from mixfeed.records import decode_record
+from mixfeed_server.datasets.converting.scanning import scan
+from mixfeed_server.datasets.converting.tasks import Scan
+from mixfeed_server.formats import Options
+from tests.datasets.reading import add
+
+ROWS, UNSAMPLED_ROW = 7000, 100
+
+
+def write_huge(path, mark=b"a", **columns):
+    """Files that differ in their mark have one sampled digest."""
+    blobs = [bytes(10_000)] * ROWS
+    blobs[UNSAMPLED_ROW] = mark * 10_000
+    pq.write_table(
+        pa.table({"blob": blobs, **columns}),
+        path,
+        row_group_size=200,
+        compression="none",
+        use_dictionary=list(columns),
+        write_statistics=False,
+    )
+    return path
+
+
+def mark_at(library, dataset, row=UNSAMPLED_ROW):
+    (record,) = library.reader(dataset.name, dataset.fingerprint).records(np.array([row]))
+    return decode_record(record)["blob"][:1]
+
+
+def test_files_with_one_sampled_digest_have_their_own_first_digests(library, data):
+    a = add(library, write_huge(data / "a.parquet", b"a"), name="a")
+    b = add(library, write_huge(data / "b.parquet", b"b"), name="b")
+    both = add(library, data, name="both")
+    assert a.fingerprint == b.fingerprint
+    assert (mark_at(library, a), mark_at(library, b)) == (b"a", b"b")
+    assert (mark_at(library, both), mark_at(library, both, ROWS + UNSAMPLED_ROW)) == (b"a", b"b")
+
+
+def test_first_digests_move_with_a_dataset_and_go_with_it(open_library, store, data):
+    library, path = open_library(store), write_huge(data / "a.parquet")
+    catalog, dataset = library.catalog, add(library, path)
+    assert catalog.first_digests("d") == {}
+    mark_at(library, dataset)
+    digests, uid = catalog.first_digests("d"), catalog.files_if_any("d").uid
+    assert store.keys(f"blocks/{uid}", "") == list(digests) != []
+
+    path = path.rename(data / "moved.parquet")
+    add(library, path)
+    assert catalog.first_digests("d") == digests
+    mark_at(library, dataset)
+    catalog.remove_dataset("d")
+    assert store.keys(f"blocks/{uid}", "") == []
+    mark_at(library, add(library, path))  # what the cache holds does not stand in for them
+    assert catalog.first_digests("d") == digests
+
+
+def test_restored_first_digests_stand(library, data):
+    catalog, path = library.catalog, write_huge(data / "a.parquet")
+    mark_at(library, add(library, path))
+    digests = catalog.first_digests("d")
+    same = add(library, path, name="same")
+    other = add(library, write_huge(data / "b.parquet", b"b"), name="other")
+    for name in ["same", "same", "other"]:
+        catalog.restore_first_digests(name, digests)
+    assert mark_at(library, same) == b"a"
+    with pytest.raises(DatasetChanged, match="no longer converts"):
+        mark_at(library, other)
+    with pytest.raises(DatasetChanged, match="has given other samples here"):
+        catalog.restore_first_digests("d", dict.fromkeys([*digests, "0/6999-7000"], "0" * 32))
+    assert catalog.first_digests("d") == digests
+
+
+def test_the_size_of_dictionary_encoded_rows_is_measured_on_a_sample(data):
+    path, reads = write_huge(data / "a.parquet", label=["x" * 30_000] * ROWS), []
+    task = Scan(
+        roots=[str(data)],
+        path=str(path),
+        options=Options(),
+        tokenizer=None,
+        block_bytes=2**20,
+        journal="",
+    )
+    file = scan(task, None, reads.append)
+    assert file.data_bytes == pytest.approx(ROWS * 40_000, rel=0.05)
+    assert max(block.rows for block in file.blocks) * 40_000 <= 2 * task.block_bytes
+    assert sum(read.byte_count for read in reads) < path.stat().st_size / 10
