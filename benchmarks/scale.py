@@ -11,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -47,15 +47,22 @@ def fresh_server(*flags, variables=None):
             yield data, server, client
 
 
+def read(path):
+    """A thread or an idle worker can end at any moment."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return path.read_text()
+    return ""
+
+
 def family(server):
     """The server and its workers, in /proc."""
     tasks = Path(f"/proc/{server.process.pid}/task").glob("*/children")
-    pids = [server.process.pid, *(pid for task in tasks for pid in task.read_text().split())]
+    pids = [server.process.pid, *(pid for task in tasks for pid in read(task).split())]
     return [Path(f"/proc/{pid}") for pid in pids]
 
 
 def total(processes, file, label):
-    found = (re.search(rf"{label}:\s*(\d+)", (each / file).read_text()) for each in processes)
+    found = (re.search(rf"{label}:\s*(\d+)", read(each / file)) for each in processes)
     return sum(int(each[1]) for each in found if each)
 
 
