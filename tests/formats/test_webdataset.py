@@ -107,7 +107,7 @@ def test_a_pax_size_replaces_the_header_s():
 def test_a_member_without_an_extension_is_a_bad_row():
     problem = "member 'README' at byte 1,024 has no extension, so it belongs to no sample"
     saved = tar([MEMBERS[0], ("README", b""), *MEMBERS[1:]])
-    assert read(webdataset, saved) == [BadRow(problem), *ROWS]
+    assert read(webdataset, saved) == [ROWS[0], BadRow(problem), *ROWS[1:]]
 
 
 def test_an_empty_tar_has_no_rows():

@@ -43,14 +43,19 @@ def recognise(source: Source) -> bool:
 
 def read(source: Source, options: Options, start: int, stop: int | None) -> Iterator[object]:
     sample: dict[str, object] = {}
+    strays: list[BadRow] = []  # they wait for the sample before them, so rows count in order
     for member in _Archive(source, start, stop).members():
         key, extension = _key_and_extension(member.name)
         if not extension:
-            yield BadRow(f"member {member} has no extension, so it belongs to no sample")
+            stray = BadRow(f"member {member} has no extension, so it belongs to no sample")
+            if sample:
+                strays.append(stray)
+            else:
+                yield stray
             continue
         if sample and sample[_KEY] != key:
-            yield sample
-            sample = {}
+            yield from (sample, *strays)
+            sample, strays = {}, []
             if not source.compression:
                 yield Cut(member.offset)
         sample.setdefault(_KEY, key)
@@ -58,7 +63,7 @@ def read(source: Source, options: Options, start: int, stop: int | None) -> Iter
             raise source.error(f"has {extension!r} twice in sample {key!r}: member {member}.")
         sample[extension] = member.contents
     if sample:
-        yield sample
+        yield from (sample, *strays)
 
 
 def _key_and_extension(name: str) -> tuple[str, str]:
