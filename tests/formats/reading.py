@@ -4,7 +4,7 @@ import itertools
 
 from mixfeed.records import decode_record, record_encoder
 from mixfeed_server.formats import BadRow, Cut, Options, Source
-from mixfeed_server.formats.interface import JsonRows
+from mixfeed_server.formats.interface import JsonRows, OnLines
 
 
 def source_of(saved, name):
@@ -21,6 +21,8 @@ def read(format, saved, name="file", /, **options):
                 cuts.append(item.place)
             elif isinstance(item, JsonRows):
                 records += item.records
+            elif isinstance(item, OnLines):
+                records.append(encode(item.row))
             else:
                 records.append(item if isinstance(item, BadRow) else encode(item))
         return records, cuts

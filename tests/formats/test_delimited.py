@@ -121,7 +121,8 @@ def test_stray_quotes_in_tsv_are_text(texts):
 @pytest.mark.parametrize(("format", "value"), [("tsv", '"x"'), ("csv", "x")])
 def test_the_format_settles_unclear_quotes(format, value):
     source = source_of(b'a\tb\n1\t"x"\n', "a.tsv")
-    assert list(delimited.read(source, Options(format=format), 0, None)) == [{"a": "1", "b": value}]
+    (found,) = delimited.read(source, Options(format=format), 0, None)
+    assert found.row == {"a": "1", "b": value}
 
 
 def test_a_title_with_a_comma_above_tsv_is_refused():

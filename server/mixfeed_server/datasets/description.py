@@ -56,6 +56,22 @@ class Block(NamedTuple):
     digest: str  # empty if registration did not read the block
 
 
+class Stretch(NamedTuple):
+    """Rows in a block that are spaced alike."""
+
+    rows: int
+    gap: int  # lines or rows of the file that are passed over before each
+    height: int  # lines that each takes
+
+
+class Numbering(NamedTuple):
+    """Which lines or rows of the file a block's rows are. With only `first`, they count up."""
+
+    first: int
+    stretches: tuple[Stretch, ...] = ()
+    digest: str = ""  # of stretches that are too many to store, and are cached instead
+
+
 class File(Original, frozen=True, omit_defaults=True):
     format: str
     size: int  # records or tokens
@@ -63,6 +79,7 @@ class File(Original, frozen=True, omit_defaults=True):
 
     # A file of rows:
     blocks: tuple[Block, ...] = ()
+    numberings: tuple[Numbering, ...] = ()  # of each block, unless the rows just count up from 1
     has_records_in_place: bool = False
     fields_found: tuple[str, ...] = ()
     skipped_rows: int = 0

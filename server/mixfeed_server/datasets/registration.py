@@ -79,6 +79,8 @@ class Registration:
                         response.digest, response.in_place, task.path, stamp, response.number
                     )
                     self._cache.offer(key, response.data)
+                elif isinstance(response, tasks.Table):
+                    self._cache.offer(response.digest, response.data)
                 elif response.file and response.file.stamp == stamp:
                     self._advance(uncounted)
                     return response.file

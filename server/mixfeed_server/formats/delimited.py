@@ -15,7 +15,7 @@ from mixfeed_server.formats.delimited_fields import (
     Unsplittable,
     csv_records,
 )
-from mixfeed_server.formats.interface import BadRow, Cut, Options
+from mixfeed_server.formats.interface import BadRow, Cut, OnLines, Options
 from mixfeed_server.formats.source import Source
 from mixfeed_server.formats.text_lines import Line
 
@@ -51,7 +51,8 @@ def _read(source: Source, options: Options, start: int, stop: int | None) -> Ite
     body = lines if start else _after(header.last_line, lines)
     for record in _body_records(top, header, delimiter, options, body):
         if not columns.is_blank(record.fields):
-            yield columns.row(record)
+            row = columns.row(record)
+            yield row if isinstance(row, BadRow) else OnLines(row, record.line, record.last_line)
         if can_cut and last_cut + text_lines.CUT_BYTES <= record.end < source.size:
             yield Cut(last_cut := record.end)
 

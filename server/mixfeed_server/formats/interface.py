@@ -49,6 +49,17 @@ class JsonRows:
     records: list[bytes]
     starts: list[int] | None = None
     """Where each lies in the file, if it can be read from there."""
+    line: int = 0
+    """Of the first, if each has a line and the others follow it. Counted as for `OnLines`."""
+
+
+@dataclass(slots=True)
+class OnLines:
+    """A row with its first and last line, counted from 1 at the place where reading started."""
+
+    row: object
+    first: int
+    last: int
 
 
 class Format(Protocol):

@@ -35,7 +35,7 @@ def read(source: Source, options: Options, start: int, stop: int | None) -> Iter
         starts = list(itertools.accumulate(with_line_ends, initial=run.start))
         records = list(map(bytes.rstrip, run.lines))
         if _are_tidy(records):
-            yield JsonRows(records, starts[:-1] if is_plain else None)
+            yield JsonRows(records, starts[:-1] if is_plain else None, run.number)
             continue
         for number, offset, line in zip(itertools.count(run.number), starts, records):
             # A byte-order mark can open any line of files that were joined together.
@@ -53,7 +53,8 @@ def read(source: Source, options: Options, start: int, stop: int | None) -> Iter
                 has_bad_rows = True
                 yield BadRow(problem)
             else:
-                yield JsonRows([record], [offset + len(line) - len(record)] if is_plain else None)
+                place = [offset + len(line) - len(record)] if is_plain else None
+                yield JsonRows([record], place, number)
 
 
 def _check_is_jsonl(source: Source, options: Options, problem: str) -> None:

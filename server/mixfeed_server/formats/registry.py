@@ -32,6 +32,7 @@ LAYOUTS: Mapping[str, Callable[[Source, Options], TokenLayout]] = {
     "raw": raw.layout,
 }
 TOKEN_FORMATS = ("megatron", *LAYOUTS)
+LINE_FORMATS = ("jsonl", "csv", "tsv", "text")  # whose rows are known by their lines
 
 _BINARY: Mapping[str, Format] = {
     "parquet": parquet,

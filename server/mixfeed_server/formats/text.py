@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mixfeed_server.formats import text_lines, unicode
-from mixfeed_server.formats.interface import BadRow, Cut, Options
+from mixfeed_server.formats.interface import BadRow, Cut, OnLines, Options
 from mixfeed_server.formats.source import Source
 
 SUFFIXES = (".txt", ".text")
@@ -39,9 +39,9 @@ def _has_only_cr(source: Source) -> bool:
     return True
 
 
-def _row(text: str, number: int) -> dict[str, str] | BadRow:
+def _row(text: str, number: int) -> OnLines | BadRow:
     if "\0" in text:
         return BadRow(f"line {number} has a NUL byte, so it is not text")
     if not text_lines.is_utf8(text):
         return BadRow(f"line {number} is not valid UTF-8")
-    return {"text": text}
+    return OnLines({"text": text}, number, number)

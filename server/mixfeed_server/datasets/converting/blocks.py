@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from mixfeed_server.datasets.converting.journal import Journal
+from mixfeed_server.datasets.converting.numbering import Tally
 from mixfeed_server.datasets.converting.packing import (
     Packed,
     pack_documents,
     pack_records,
 )
 from mixfeed_server.datasets.converting.rows import DEFAULT_TOKEN_TYPE, RowFilter, Rows
-from mixfeed_server.datasets.converting.tasks import Build, Payload, Scan, Task
+from mixfeed_server.datasets.converting.tasks import Build, Payload, Scan, Table, Task
 from mixfeed_server.datasets.converting.tokenizing import Encoder
-from mixfeed_server.datasets.description import Block
+from mixfeed_server.datasets.description import Block, Numbering
 from mixfeed_server.formats.interface import Cut
-from mixfeed_server.formats.registry import record_formats
+from mixfeed_server.formats.registry import LINE_FORMATS, record_formats
 from mixfeed_server.formats.source import Source
 
 
@@ -27,7 +28,7 @@ class Converter:
         task: Task,
         source: Source,
         encoder: Encoder | None,
-        emit: Callable[[Payload], None],
+        emit: Callable[[Payload | Table], None],
     ) -> None:
         self._task, self._source = task, source
         self._encoder, self._emit = encoder, emit
@@ -35,14 +36,16 @@ class Converter:
         self.has_records_in_place = False
         self._items: list[bytes] = []
         self._starts: list[int] = []
+        self._tally = Tally()
 
         name = task.tokenizer.dtype if task.tokenizer else task.options.dtype or DEFAULT_TOKEN_TYPE
         self.dtype = np.dtype(name).newbyteorder("<").str if task.options.field else ""
 
-    def scan(self, task: Scan, format_name: str) -> list[Block]:
+    def scan(self, task: Scan, format_name: str) -> tuple[list[Block], list[Numbering]]:
         """A block ends at a Cut if it can. Where Cuts are far apart, a run has several."""
         journal = Journal(task.journal) if task.tokenizer else None
         blocks: list[Block] = []
+        numberings: list[Numbering] = []
         start = run_bytes = block_bytes = 0
 
         def close_block() -> None:
@@ -50,6 +53,7 @@ class Converter:
                 in_place = self.has_records_in_place and task.path.startswith("/")
                 packed = self._take(len(blocks), count, in_place, journal)
                 blocks.append(Block(start, count, packed.size, packed.byte_count, packed.digest))
+                numberings.append(self._take_numbering(count, emits_table=True))
 
         for item in self._read(format_name, 0, None):
             if isinstance(item, Rows):
@@ -62,7 +66,7 @@ class Converter:
                 close_block()
                 start, run_bytes, block_bytes = item.place, 0, 0
         close_block()
-        return blocks
+        return blocks, numberings
 
     def build(self, task: Build) -> None:
         items = self._read(task.format, task.blocks[0].start, task.stop)
@@ -70,7 +74,8 @@ class Converter:
             while len(self._items) < block.rows:
                 if next(items, None) is None:
                     raise self._source.error("has fewer rows than it had.")
-            if number >= task.first_wanted:
+            self._take_numbering(block.rows, emits_table=task.tables_only)
+            if number >= task.first_wanted and not task.tables_only:
                 self._take(number, block.rows, task.in_place, None)
             else:
                 del self._items[: block.rows], self._starts[: block.rows]
@@ -79,12 +84,21 @@ class Converter:
         """Yield what the format finds, once the rows are among those waiting to be packed."""
         if (reader := record_formats().get(format_name)) is None:
             raise self._source.error(f"needs the format {format_name!r}, which is not installed.")
-        for item in self.filter.apply(reader.read(self._source, self._task.options, start, stop)):
+        found = reader.read(self._source, self._task.options, start, stop)
+        for item in self.filter.apply(found, by_line=format_name in LINE_FORMATS):
             if isinstance(item, Rows):
                 self._items += item.items
                 self._starts += item.starts or []
                 self.has_records_in_place = item.starts is not None
+                for place in item.places:
+                    self._tally.add(*place)
             yield item
+
+    def _take_numbering(self, count: int, emits_table: bool) -> Numbering:
+        numbering, table = self._tally.take(count)
+        if table and emits_table:
+            self._emit(Table(digest=numbering.digest, data=table))
+        return numbering
 
     def _take(self, number: int, count: int, in_place: bool, journal: Journal | None) -> Packed:
         items, starts = self._items[:count], self._starts[:count]

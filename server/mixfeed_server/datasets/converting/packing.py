@@ -46,3 +46,12 @@ def bitmap(ones: Ints, size: int) -> bytes:
     bits = np.zeros(-(-size // 8), np.uint8)
     np.bitwise_or.at(bits, ones >> 3, (1 << (ones & 7)).astype(np.uint8))
     return bits.tobytes()
+
+
+def ones_of(packed: bytes) -> Ints:
+    """Undo `bitmap`. Most bytes are zero, and are not unpacked."""
+    marks = np.frombuffer(packed, np.uint8)
+    filled = np.flatnonzero(marks != 0)
+    bits = np.flatnonzero(np.unpackbits(marks[filled], bitorder="little"))
+    ones: Ints = filled[bits >> 3] * 8 + (bits & 7)
+    return ones

@@ -56,7 +56,7 @@ class Pool:
 
     def run(
         self, task: tasks.Scan | tasks.Build, definition_of: Callable[[str], str]
-    ) -> Generator[tasks.Progress | tasks.Payload | tasks.Done]:
+    ) -> Generator[tasks.Progress | tasks.Payload | tasks.Table | tasks.Done]:
         """Yield the responses up to Done. Closing the generator sooner ends the work."""
         with self._slots:
             worker, is_between_tasks = self._take(), False

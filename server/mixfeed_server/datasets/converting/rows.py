@@ -7,7 +7,7 @@ import numpy as np
 
 from mixfeed import checks
 from mixfeed.records import decode_json, record_encoder
-from mixfeed_server.formats.interface import BadRow, Cut, JsonRows, Options
+from mixfeed_server.formats.interface import BadRow, Cut, JsonRows, OnLines, Options
 from mixfeed_server.formats.source import Source
 from mixfeed_server.formats.unicode import MAX_ROW_BYTES
 
@@ -18,6 +18,7 @@ class Rows(NamedTuple):
     """Each is a record, a document's text in UTF-8, or a document's tokens."""
 
     items: list[bytes]
+    places: list[tuple[int, int, int]]  # a first line or row, the items from it on, lines in each
     starts: list[int] | None = None  # in the file, if they can be read from there
 
 
@@ -34,23 +35,31 @@ class RowFilter:
         self.fields_found: set[str] = set()
         self.skipped, self.first_skipped = 0, ""
 
-    def apply(self, items: Iterable[object]) -> Iterator[Rows | Cut]:
+    def apply(self, items: Iterable[object], by_line: bool = False) -> Iterator[Rows | Cut]:
         for item in items:
             if isinstance(item, Cut):
                 yield item
             elif isinstance(item, BadRow):
                 self._number += 1
                 self._skip(item.problem)
-            elif not isinstance(item, JsonRows):
-                yield self._convert([item])
-            elif self._options.columns:
-                yield self._convert(map(decode_json, item.records))
+            elif isinstance(item, JsonRows):
+                yield self._json_rows(item, item.line if by_line else self._number + 1)
+            elif not isinstance(item, OnLines):
+                yield self._convert([item], self._number + 1)
+            elif by_line:
+                yield self._convert([item.row], item.first, item.last - item.first + 1)
             else:
-                yield Rows(item.records, item.starts)
+                yield self._convert([item.row], self._number + 1)
 
-    def _convert(self, rows: Iterable[object]) -> Rows:
-        items = []
-        for row in rows:
+    def _json_rows(self, rows: JsonRows, first: int) -> Rows:
+        if self._options.columns:
+            return self._convert(map(decode_json, rows.records), first)
+        self._number += (count := len(rows.records))
+        return Rows(rows.records, [(first, count, 1)] if count else [], rows.starts)
+
+    def _convert(self, rows: Iterable[object], first: int, height: int = 1) -> Rows:
+        items, places = [], []
+        for place, row in enumerate(rows, first):
             self._number += 1
             try:
                 item = self._document(row) if self._options.field else self._record(row)
@@ -61,7 +70,8 @@ class RowFilter:
             else:
                 if item:  # an empty document adds no token
                     items.append(item)
-        return Rows(items)
+                    places.append((place, 1, height))
+        return Rows(items, places)
 
     def _record(self, row: object) -> bytes:
         if fields := self._options.fields:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from mixfeed_server.datasets.converting.blocks import Converter
+from mixfeed_server.datasets.converting.numbering import counting_up
 from mixfeed_server.datasets.converting.rows import RowFilter, Rows
-from mixfeed_server.datasets.converting.tasks import Payload, Progress, Scan
+from mixfeed_server.datasets.converting.tasks import Payload, Progress, Scan, Table
 from mixfeed_server.datasets.converting.tokenizing import Encoder
 from mixfeed_server.datasets.description import SPAN_BYTES, Block, File, Original
 from mixfeed_server.datasets.storage.digests import HUGE_BYTES, HashedSource, sampled_digest
@@ -24,7 +25,7 @@ _CLOCK_TICK_SECONDS = 0.02
 # A look at a Parquet row group costs up to a few MiB for each column.
 _GROUPS_FOR_A_LOOK, _MOST_LOOKS, _ROWS_IN_A_LOOK = 16, 4, 256
 
-Emit = Callable[[Progress | Payload], None]
+Emit = Callable[[Progress | Payload | Table], None]
 
 
 def scan(task: Scan, encoder: Encoder | None, emit: Emit) -> File:
@@ -65,11 +66,13 @@ def _rows(
     if task.options.dtype and not task.options.field:
         raise source.error(f"holds {name} records. For dtype= to apply, name a field= of tokens.")
     converter = Converter(task, source, encoder, emit)
-    blocks = converter.scan(task, name)
+    blocks, numberings = converter.scan(task, name)
+    is_regular = numberings == counting_up([block.rows for block in blocks])
     return {
         "size": sum(block.size for block in blocks),
         "dtype": converter.dtype,
         "blocks": tuple(blocks),
+        "numberings": () if is_regular else tuple(numberings),
         "has_records_in_place": converter.has_records_in_place,
         "fields_found": tuple(sorted(converter.filter.fields_found)),
         "skipped_rows": converter.filter.skipped,

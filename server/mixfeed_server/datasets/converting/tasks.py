@@ -20,7 +20,7 @@ class Task(_Message, frozen=True, kw_only=True):
 
 
 class Scan(Task, frozen=True, kw_only=True):
-    """Check and describe a file. Answered by Progress and Payloads, then Done with the file."""
+    """Check and describe a file. Answered by Progress, Payloads and Tables, then Done."""
 
     block_bytes: int
     journal: str  # a file that remembers what was tokenised
@@ -35,6 +35,7 @@ class Build(Task, frozen=True, kw_only=True):
     blocks: tuple[Block, ...]  # from the start of their run
     first_wanted: int
     stop: int | None
+    tables_only: bool = False  # answer with the blocks' Tables instead
 
 
 class Definition(_Message, frozen=True, kw_only=True):
@@ -54,6 +55,13 @@ class Payload(_Message, frozen=True, kw_only=True):
     data: bytes
 
 
+class Table(_Message, frozen=True, kw_only=True):
+    """The numbering of a block, where that is too irregular to be stored."""
+
+    digest: str
+    data: bytes
+
+
 class Done(_Message, frozen=True, kw_only=True):
     file: File | None = None
 
@@ -64,7 +72,7 @@ class Failure(_Message, frozen=True, kw_only=True):
 
 
 Request = Scan | Build | Definition
-Response = Progress | Payload | Done | Failure
+Response = Progress | Payload | Table | Done | Failure
 
 
 def send(pipe: IO[bytes], message: Request | Response) -> None:

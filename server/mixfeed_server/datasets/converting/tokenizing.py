@@ -1,4 +1,4 @@
-"""Text to tokens, through the `tokenizers` library."""
+"""Text to tokens and back, through the `tokenizers` library."""
 
 import json
 from collections.abc import Sequence
@@ -53,6 +53,9 @@ class Encoder:
             for encoding in self._tokenizer.encode_batch(batch):
                 documents.append(np.array(encoding.ids + ending, dtype).tobytes())
         return documents
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _find_own_ending(self) -> list[int]:
         """Return the last token that is added after a text, if any."""

@@ -48,7 +48,7 @@ def _do(task: tasks.Scan | tasks.Build, encoder: Encoder | None, emit: Emit) -> 
         if file.stamp != task.stamp:
             raise BadData(f"{task.path!r} changed while it was read.")
 
-        def emit_if_unchanged(payload: tasks.Payload) -> None:
+        def emit_if_unchanged(payload: tasks.Payload | tasks.Table) -> None:
             file.check_unchanged()
             emit(payload)
 

@@ -1,16 +1,19 @@
 """Reads a file of rows, as records or as tokens, through its blocks."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from mixfeed.errors import BadData, DatasetChanged
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.converting import tasks
+from mixfeed_server.datasets.converting.numbering import read_table
+from mixfeed_server.datasets.converting.packing import ones_of
 from mixfeed_server.datasets.converting.pool import BUILDERS
 from mixfeed_server.datasets.description import SPAN_BYTES, Files, Stamp, short_hash
 from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
@@ -84,6 +87,23 @@ class RowFile:
             for number, part in ranges.split(self.edges)
         ]
 
+    def document_starts(self, number: int) -> Ints:
+        """Return the first token of each document in a block."""
+        size = self._file.blocks[number].size
+        offset = size * np.dtype(self._file.dtype).itemsize
+        (marks,) = self._fetcher.read(
+            self._piece(number), lambda handle: handle.read([offset], [-(-size // 8)])
+        )
+        return ones_of(marks)
+
+    def stretches(self, number: int) -> Ints:
+        """Return the stretches of a block whose numbering is cached, a row for each."""
+        build = partial(self._build, self._build_tables, number)
+        piece = Piece(self._file.numberings[number].digest, build, f"tables:{self._run(number)}")
+        return self._fetcher.read(
+            piece, lambda handle: read_table(lambda at, count: handle.read([at], [count])[0])
+        )
+
     def _records_of_block(self, number: int, rows: Ints) -> list[bytes]:
         def spans(handle: Handle) -> tuple[list[int], list[int]]:
             packed = handle.read((rows * SPAN_BYTES).tolist(), itertools.repeat(SPAN_BYTES))
@@ -98,8 +118,11 @@ class RowFile:
         return self._fetcher.read(self._piece(number), lambda handle: handle.read(*spans(handle)))
 
     def _piece(self, number: int) -> Piece:
-        run = f"{self._file.blocks[number].start}:{self._file.path}"
-        return Piece(self._key(number), partial(self._build, number), run)
+        build = partial(self._build, self._build_blocks, number)
+        return Piece(self._key(number), build, self._run(number))
+
+    def _run(self, number: int) -> str:
+        return f"{self._file.blocks[number].start}:{self._file.path}"
 
     def _key(self, number: int) -> str:
         if number not in self._keys:
@@ -115,25 +138,55 @@ class RowFile:
         """Name a block within its dataset, wherever its file may move."""
         return f"{self._file_number}/{self.edges[number]}-{self.edges[number + 1]}"
 
-    def _build(self, number: int) -> Handle:
+    def _build(self, build_from: Callable[[Stamp, int], Handle], number: int) -> Handle:
         if self._file.is_remote:
             try:
-                return self._build_from(self._file.stamp, number)
+                return build_from(self._file.stamp, number)
             except BadData:
                 pass  # the object may have been uploaded again with the same contents
         stamp = self._originals.stamp(self._file)
         try:
-            return self._build_from(stamp, number)
+            return build_from(stamp, number)
         except BadData:
             self._originals.stamp(self._file)  # a change is the likelier cause
             raise
 
-    def _build_from(self, stamp: Stamp, number: int) -> Handle:
-        blocks, handle = self._file.blocks, None
-        run = [at for at, block in enumerate(blocks) if block.start == blocks[number].start]
+    def _build_blocks(self, stamp: Stamp, number: int) -> Handle:
+        blocks, run, handle = self._file.blocks, self._blocks_of_run(number), None
         most_bytes = self._fetcher.cache.capacity * MOST_CACHE_FOR_A_RUN
         wanted = run if sum(blocks[at].byte_count for at in run) <= most_bytes else [number]
-        task = tasks.Build(
+        task = self._task(stamp, run, wanted)
+        with closing(BUILDERS.run(task, self._catalog.tokenizer_definition)) as responses:
+            for payload in responses:
+                if isinstance(payload, tasks.Payload):
+                    at = run[0] + payload.number
+                    self._check_digest(at, payload.digest)
+                    built = self._fetcher.cache.put(self._key(at), payload.data)
+                    handle = built if at == number else handle
+        assert handle
+        return handle
+
+    def _build_tables(self, stamp: Stamp, number: int) -> Handle:
+        run, handle = self._blocks_of_run(number), None
+        # Which rows are kept does not depend on their tokens, so nothing is tokenised.
+        task = replace(self._task(stamp, run, run), tables_only=True, tokenizer=None)
+        with closing(BUILDERS.run(task, self._catalog.tokenizer_definition)) as responses:
+            for table in responses:
+                if isinstance(table, tasks.Table):
+                    built = self._fetcher.cache.put(table.digest, table.data)
+                    is_wanted = table.digest == self._file.numberings[number].digest
+                    handle = built if is_wanted else handle
+        if not handle:
+            raise self._converts_otherwise()
+        return handle
+
+    def _blocks_of_run(self, number: int) -> list[int]:
+        blocks = self._file.blocks
+        return [at for at, block in enumerate(blocks) if block.start == blocks[number].start]
+
+    def _task(self, stamp: Stamp, run: list[int], wanted: list[int]) -> tasks.Build:
+        blocks = self._file.blocks
+        return tasks.Build(
             roots=self._originals.roots.folders,
             path=self._file.path,
             options=self._described.options,
@@ -145,23 +198,17 @@ class RowFile:
             first_wanted=wanted[0] - run[0],
             stop=blocks[run[-1] + 1].start if run[-1] + 1 < len(blocks) else None,
         )
-        with closing(BUILDERS.run(task, self._catalog.tokenizer_definition)) as responses:
-            for payload in responses:
-                if isinstance(payload, tasks.Payload):
-                    at = run[0] + payload.number
-                    self._check_digest(at, payload.digest)
-                    built = self._fetcher.cache.put(self._key(at), payload.data)
-                    handle = built if at == number else handle
-        assert handle
-        return handle
 
     def _check_digest(self, number: int, digest: str) -> None:
         recorded = self._file.blocks[number].digest or self._catalog.first_digest(
             self._described.uid, self._identity(number), digest
         )
         if digest != recorded:
-            raise DatasetChanged(
-                f"{self._file.path!r} no longer converts to the samples that it first gave. If the "
-                "file is the same, a library or plug-in that reads it has changed: go back to the "
-                "earlier version, or add the files as a new dataset."
-            )
+            raise self._converts_otherwise()
+
+    def _converts_otherwise(self) -> DatasetChanged:
+        return DatasetChanged(
+            f"{self._file.path!r} no longer converts to the samples that it first gave. If the "
+            "file is the same, a library or plug-in that reads it has changed: go back to the "
+            "earlier version, or add the files as a new dataset."
+        )
