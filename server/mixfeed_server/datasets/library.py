@@ -11,6 +11,7 @@ from mixfeed.errors import BadData, InvalidArgument, ReadFailed, StateMismatch, 
 from mixfeed_server.datasets import tokenizers
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.description import Dataset, Files, Tokenizer, describe
+from mixfeed_server.datasets.origins import Origins
 from mixfeed_server.datasets.reading.cache import Cache
 from mixfeed_server.datasets.reading.fetching import Fetcher
 from mixfeed_server.datasets.reading.moving import Move
@@ -32,6 +33,7 @@ class Library:
         self.catalog, self.cache_capacity, self._roots = catalog, cache.capacity, roots
         self._supplies = Supplies(Originals(roots, cache), Fetcher(cache), catalog)
         self._readers: Lru[tuple[str, str], Reader] = Lru(2 * MAX_DATASETS)
+        self._origins: Lru[tuple[str, str], Origins] = Lru(2 * MAX_DATASETS)
 
     def add(
         self,
@@ -75,9 +77,20 @@ class Library:
             )
         return self._readers.put((name, fingerprint), Reader(files, self._supplies))
 
+    def origins(self, name: str, fingerprint: str) -> Origins:
+        if origins := self._origins.get((name, fingerprint)):
+            return origins
+        dataset, files = self.catalog.dataset_with_files(name)
+        if dataset.fingerprint != fingerprint:
+            raise StateMismatch(
+                f"Dataset {name!r} is no longer the one that the job was made with."
+            )
+        return self._origins.put((name, fingerprint), Origins(name, files, self._supplies))
+
     def forget_reader(self, name: str, fingerprint: str) -> None:
         """Look the dataset's paths up again next time, in case its files have moved."""
         self._readers.discard((name, fingerprint))
+        self._origins.discard((name, fingerprint))
 
     def _tokenizer(
         self, options: Options, old: Files | None, working_directory: str

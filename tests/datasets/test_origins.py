@@ -1,0 +1,301 @@
+"""From samples to their places in files, and back. Every row states its own true place."""
+
+import gzip
+import io
+import json
+import random
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import zstandard
+
+from mixfeed import DatasetChanged, InvalidArgument, NotFound, StateMismatch
+from mixfeed_server.datasets.converting.pool import BUILDERS
+from mixfeed_server.datasets.converting.scanning import scan
+from mixfeed_server.datasets.converting.tasks import Scan
+from mixfeed_server.datasets.origins import Source
+from mixfeed_server.formats import BadRow, Cut, Options, registry, text
+from tests.datasets.reading import add, read_all
+from tests.datasets.test_rows import arrow, parquet
+from tests.formats.test_mds import shard
+from tests.support.data import jsonl, rows, write, write_jsonl, write_megatron, write_npy
+
+COUNT, PAD = 1200, "x" * 1000  # several blocks
+GPT2 = "openai-community/gpt2"
+
+
+def lines(row, bad, top=(), ending="\n", tall=False):
+    """Tidy at first, then with a rare flaw, and then with many."""
+    chance, out = random.Random(0), list(top)
+    for at in range(COUNT):
+        is_untidy = at > COUNT * 0.6
+        if at == COUNT // 3 or (is_untidy and chance.random() < 0.3):
+            out += chance.choices(["", "  ", bad], k=chance.randint(1, 3))
+        breaks = chance.randrange(3) if tall and is_untidy else 0
+        out += row(f"{len(out) + 1}-{len(out) + 1 + breaks}", PAD + "\ny" * breaks).split("\n")
+    return ending.join(out)
+
+
+def json_lines(**style):
+    return lines(lambda at, pad: json.dumps({"at": at, "pad": pad}), "{oops", **style)
+
+
+def text_lines(**style):
+    return lines(lambda at, pad: f"{at} {pad}", "\0", **style)
+
+
+def table(delimiter, top=(), **style):
+    header = [*top, f"at{delimiter}pad"]
+    return lines(lambda at, pad: f'{at}{delimiter}"{pad}"', "bad", header, tall=True, **style)
+
+
+def numbered():
+    return [{"at": f"{row}-{row}", "pad": PAD} for row in range(1, COUNT + 1)]
+
+
+def tar():
+    saved = io.BytesIO()
+    with tarfile.open(fileobj=saved, mode="w") as archive:
+        for row in range(1, COUNT + 1):
+            member = tarfile.TarInfo(f"{row}-{row}.txt" if row % 7 != 1 else f"stray{row}")
+            member.size = len(PAD)
+            archive.addfile(member, io.BytesIO(PAD.encode()))
+    return saved.getvalue()
+
+
+def mds():
+    values = [f"{row}-{row} {PAD}".encode() if row % 9 else b"\xff" for row in range(1, COUNT + 1)]
+    return shard(values, "str")
+
+
+LINE_FILES = {
+    "a.jsonl": lambda: json_lines().encode(),
+    "windows.jsonl": lambda: json_lines(ending="\r\n", top=["", ""]).encode("utf-8-sig"),
+    "utf-16.jsonl": lambda: json_lines(ending="\r\n").encode("utf-16"),
+    "a.jsonl.gz": lambda: gzip.compress(json_lines().encode()),
+    "a.jsonl.zst": lambda: zstandard.compress(json_lines().encode()),
+    "a.txt": lambda: text_lines(ending="\r\n", top=[""]).encode("utf-8-sig"),
+    "cr.txt": lambda: text_lines(ending="\r").encode(),
+    "a.csv": lambda: table(",", top=[""]).encode(),
+    "excel.csv": lambda: table(";", top=["sep=;"], ending="\r\n").encode("utf-8-sig"),
+    "a.tsv": lambda: table("\t").encode(),
+    "a.tsv.gz": lambda: gzip.compress(table("\t").encode("utf-16")),
+}
+ROW_FILES = {
+    "a.json": lambda: json.dumps(numbered(), indent=1).encode(),
+    "a.parquet": lambda: parquet(numbered(), row_group_size=170),
+    "file.arrow": lambda: arrow(numbered(), pa.ipc.new_file),
+    "stream.arrow": lambda: arrow(numbered(), pa.ipc.new_stream),
+    "a.tar": tar,
+    "a.mds": mds,
+}
+
+
+def stated(record):
+    value = next(record[key] for key in ("at", "text", "__key__", "a") if key in record)
+    return tuple(map(int, value.split()[0].split("-")))
+
+
+def origins_of(library, dataset):
+    return library.origins(dataset.name, dataset.fingerprint)
+
+
+@pytest.fixture
+def cold(open_library, tmp_path):
+    def empty_cache_and_open():
+        shutil.rmtree(tmp_path / "cache")
+        return open_library()
+
+    return empty_cache_and_open
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    seen, run = [], BUILDERS.run
+    monkeypatch.setattr(BUILDERS, "run", lambda task, *rest: seen.append(task) or run(task, *rest))
+    return seen
+
+
+@pytest.mark.parametrize("name", LINE_FILES | ROW_FILES)
+def test_every_record_there_and_back(library, cold, data, name):
+    write_jsonl(data / "0.jsonl", rows("before", 3))
+    write(data / "1.jsonl", b"")
+    path = write(data / name, (LINE_FILES | ROW_FILES)[name]())
+    unit = "line" if name in LINE_FILES else "row"
+    dataset = add(library, data, skip_bad_rows=True)
+    assert len(library.catalog.files_if_any("d").files[-1].blocks) > 1
+    places = dict(enumerate(map(stated, read_all(library, dataset)[3:]), 3))
+    owners = {n: item for item, (first, last) in places.items() for n in range(first, last + 1)}
+    starts = np.random.default_rng(0).permutation(list(places))
+    expected = [[Source(str(path), unit, *places[item], None, None)] for item in starts]
+
+    assert origins_of(library, dataset).sources(starts, 1) == expected
+    assert origins_of(cold(), dataset).sources(starts, 1) == expected
+    origins = origins_of(cold(), dataset)
+    for number in range(1, max(owners) + 1):
+        if number in owners:
+            assert list(origins.items(name, unit, number)) == [owners[number]]
+        else:
+            following = next(n for n in range(number, max(owners) + 1) if n in owners)
+            with pytest.raises(NotFound, match=f"next sample is at {unit} {following:,}\\."):
+                origins.items(name, unit, number)
+    with pytest.raises(NotFound, match=f"Give a {unit} from {min(owners)} to {max(owners):,}"):
+        origins.items(name, unit, max(owners) + 1)
+
+
+def test_a_whole_text_file_is_one_row(library, data):
+    path = write(data / "a.txt", b"\none\ntwo\n")
+    origins = origins_of(library, add(library, path, format="text-file"))
+    assert origins.sources(np.array([0]), 1) == [[Source(str(path), "row", 1, 1, None, None)]]
+    assert origins.items("", "row", 1) == range(1)
+    assert origins.texts(np.array([0]), 1) == [None]
+
+
+def test_a_plug_in_s_rows_and_bad_rows_are_counted(data, monkeypatch):
+    class Plugin:
+        def read(self, source, options, start, stop):
+            yield from [BadRow("is bad"), {"row": 2}, Cut(1), BadRow("is bad")]
+            yield from text.read(source, options, start, stop)
+
+    monkeypatch.setitem(registry.record_formats(), "mine", Plugin())
+    path = write(data / "a.mine", b"\n\nfour\n\nfive\n")
+    options = Options(format="mine", skip_bad_rows=True)
+    task = Scan(
+        roots=[str(data)],
+        path=str(path),
+        options=options,
+        tokenizer=None,
+        block_bytes=1,
+        journal="",
+    )
+    assert [each.first for each in scan(task, None, lambda _: None).numberings] == [2, 4, 5]
+
+
+def check_windows(origins, unit, tokens, width):
+    """`tokens` has the path, the line or row, and the place in its file of every token."""
+    starts = np.arange(0, len(tokens) - width + 1, max(width - 1, 1))
+    for start, sources in zip(starts.tolist(), origins.sources(starts, width), strict=True):
+        by_file = {}
+        for path, *place in tokens[start : start + width]:
+            by_file.setdefault(path, []).append(place)
+        assert sources == [
+            Source(path, unit, found[0][0], found[-1][0], found[0][1], found[-1][1] + 1)
+            for path, found in by_file.items()
+        ]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "megatron"])
+def test_every_document_there_and_back(library, cold, data, kind):
+    chance, tokens, documents = random.Random(0), [], {}
+    for name, count in [("a", 900), ("b", 3), ("c", 40)]:
+        ids = [[row] * chance.choice([0, 1, 7, 900]) for row in range(1, count)] + [[count]]
+        if kind == "megatron":
+            path = write_megatron(data / name, ids)
+        else:
+            records = [{"ids": each or chance.choice([[], None])} for each in ids]
+            path = write(data / f"{name}.{kind}", (jsonl if kind == "jsonl" else parquet)(records))
+        edge = len(tokens)
+        for row, each in enumerate(ids, 1):
+            documents[path.name, row] = span = range(len(tokens), len(tokens) + len(each))
+            tokens += [(str(path), row, at - edge) for at in span]
+    options = {} if kind == "megatron" else {"field": "ids", "skip_bad_rows": True}
+    dataset, unit = add(library, data, **options), "line" if kind == "jsonl" else "row"
+    assert read_all(library, dataset) == [row for _, row, _ in tokens]
+
+    check_windows(origins_of(library, dataset), unit, tokens, 16)
+    check_windows(origins_of(cold(), dataset), unit, tokens, len(tokens))
+    origins = origins_of(cold(), dataset)
+    for (name, row), span in documents.items():
+        if span:
+            assert origins.items(name, unit, row) == span
+            assert origins.items(name, "token", tokens[span[-1]][2]) == span[-1:]
+        else:
+            with pytest.raises(NotFound, match="an empty document"):
+                origins.items(name, unit, row)
+    with pytest.raises(NotFound, match=f"Give a {unit} from . to 40"):
+        origins.items(path.name, unit, 41)
+
+
+def test_tokenised_text_is_traced_and_decoded(library, cold, data):
+    path = write(data / "a.csv", 'id,text\n1,Hello world\n2,\n\n3,"é\nb"\n'.encode())
+    dataset = add(library, path, tokenizer=GPT2)
+    origins = origins_of(cold(), dataset)
+    assert origins.sources(np.array([2, 0]), 2) == [
+        [Source(str(path), "line", 2, 6, 2, 4)],
+        [Source(str(path), "line", 2, 2, 0, 2)],
+    ]
+    assert origins.texts(np.array([3, 0]), 4) == ["é\nb<|endoftext|>", "Hello world<|endoftext|>é"]
+    assert origins.items("", "line", 6) == range(3, 7)
+    assert origins.sources(np.arange(0), 4) == origins.texts(np.arange(0), 4) == []
+
+
+def test_runs_of_tokens_have_only_spans(library, data):
+    a, b = (str(write_npy(data / name, np.arange(5))) for name in ("a.npy", "b.npy"))
+    origins = origins_of(library, add(library, data))
+    assert origins.sources(np.array([3]), 4) == [
+        [Source(a, "", None, None, 3, 5), Source(b, "", None, None, 0, 2)]
+    ]
+    assert (origins.items(b, "token", 4), origins.texts(np.array([3]), 4)) == (range(9, 10), [None])
+    with pytest.raises(NotFound, match="Give a token from 0 to 4"):
+        origins.items(b, "token", 5)
+    with pytest.raises(InvalidArgument, match=r"not counted by 'line'\. Give a token\."):
+        origins.items(b, "line", 1)
+    with pytest.raises(InvalidArgument, match="start=7 is out of range"):
+        origins.sources(np.array([0, 7]), 4)
+
+
+def test_only_an_evicted_uneven_block_is_read_again(library, cold, data, builds):
+    write_jsonl(data / "0.jsonl", numbered())
+    path = write(data / "a.jsonl", json_lines().encode())
+    dataset = add(library, data, skip_bad_rows=True)
+    tidy, untidy = library.catalog.files_if_any("d").files
+    assert (tidy.numberings, len(json.dumps(untidy.numberings)) < 400) == ((), True)
+    origins_of(library, dataset).sources(np.arange(dataset.size), 1)
+    origins = origins_of(cold(), dataset)
+    origins.sources(np.arange(COUNT + COUNT // 3 + 5), 1)
+    assert builds == []
+    origins.sources(np.array([dataset.size - 1, dataset.size - 2]), 1)
+    assert [task.blocks for task in builds] == [untidy.blocks[-1:]]
+
+    path.write_bytes(b"\n" + path.read_bytes())
+    with pytest.raises(DatasetChanged):
+        origins_of(cold(), dataset).sources(np.array([dataset.size - 1]), 1)
+
+
+@pytest.mark.parametrize(
+    ("file", "unit", "number", "error", "message"),
+    [
+        ("", "line", 2, InvalidArgument, "has 3 files: "),
+        ("part.csv", "line", 2, InvalidArgument, "2 files that end with 'part.csv'"),
+        ("art.csv", "line", 2, NotFound, "has no file 'art.csv'"),
+        ("a/part.csv", "row", 2, InvalidArgument, "not counted by 'row'. Give a line."),
+        ("a/part.csv", "token", 2, InvalidArgument, "Give a line."),
+        ("a/part.csv", "line", 0, InvalidArgument, "line=0 is out of range: the least is 1"),
+        ("a/part.csv", "line", 1, NotFound, "the header"),
+        ("a/part.csv", "line", 3, NotFound, "blank or a bad row that was skipped"),
+        ("a/part.csv", "line", 2**62, NotFound, "Give a line from 2 to 4"),
+        ("empty.csv", "line", 1, NotFound, "has no samples"),
+    ],
+)
+def test_places_that_hold_no_sample(library, data, file, unit, number, error, message):
+    for folder in "ab":
+        write(data / folder / "part.csv", b"x,y\n1,2\n3\n4,5\n")
+    write(data / "empty.csv", b"")
+    origins = origins_of(library, add(library, data, skip_bad_rows=True))
+    assert origins.items("b/part.csv", "line", 4) == range(3, 4)
+    with pytest.raises(error, match=message):
+        origins.items(file, unit, number)
+
+
+def test_origins_follow_a_move_and_pin_the_fingerprint(library, data):
+    dataset = add(library, write(data / "a.txt", b"\none\n"))
+    assert origins_of(library, dataset) is origins_of(library, dataset)
+    add(library, (data / "a.txt").rename(data / "b.txt"))
+    ((source,),) = origins_of(library, dataset).sources(np.array([0]), 1)
+    assert (Path(source.path).name, source.first) == ("b.txt", 2)
+    with pytest.raises(StateMismatch):
+        library.origins("d", "other")
