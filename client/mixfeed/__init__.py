@@ -14,11 +14,13 @@ from mixfeed.errors import (
     PermissionDenied,
     ReadFailed,
     StateMismatch,
+    StepSealed,
     Unavailable,
     UnreadableState,
 )
 from mixfeed.info import DatasetInfo, JobInfo
 from mixfeed.loader import Loader
+from mixfeed.reports import HistoryEntry, JobPlan, JobStatus, Occurrence, SampleTrace
 
 __all__ = [
     "AlreadyExists",
@@ -29,14 +31,20 @@ __all__ = [
     "DatasetInUse",
     "DatasetInfo",
     "EndOfJob",
+    "HistoryEntry",
     "InvalidArgument",
     "JobInfo",
+    "JobPlan",
+    "JobStatus",
     "Loader",
     "MixfeedError",
     "NotFound",
+    "Occurrence",
     "PermissionDenied",
     "ReadFailed",
+    "SampleTrace",
     "StateMismatch",
+    "StepSealed",
     "Unavailable",
     "UnreadableState",
 ]

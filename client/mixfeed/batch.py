@@ -39,7 +39,7 @@ class Batch:
         self.position, self.digest = message.position, message.digest
         self._names, self._dtype = list(message.dataset_names), message.dtype
         self._datasets, self._epochs = message.datasets, message.epochs
-        self._document_starts = message.document_starts
+        self._document_starts, self._padding = message.document_starts, message.padding
         self._indices, self._ends = message.indices, message.ends
         if digest_of(self._dtype, self._ends, self._data) != self.digest:
             raise Unavailable(f"Step {self.step} was damaged on its way from the server.")
@@ -64,6 +64,11 @@ class Batch:
     @cached_property
     def epochs(self) -> list[int]:
         return _unpacked(self._epochs, "<i8")
+
+    @cached_property
+    def mask(self) -> NDArray[np.bool_]:
+        """For each sample, False if it is a copy that only fills a padded last step."""
+        return np.arange(len(self)) < len(self) - self._padding
 
     @cached_property
     def tokens(self) -> NDArray[np.integer]:

@@ -4,8 +4,10 @@ import difflib
 import functools
 import inspect
 import numbers
+import os
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal
 from fractions import Fraction
 from typing import ParamSpec, TypeVar
@@ -99,6 +101,30 @@ def name(field: str, value: object) -> str:
     return value
 
 
+def path(field: str, value: object) -> str:
+    value = text(field, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if not value or "\0" in value:
+        raise InvalidArgument(f"{field}={show(value)} is not a path.")
+    return value
+
+
+def keys(subject: str, table: object, known: Collection[str]) -> None:
+    if not isinstance(table, Mapping):
+        raise InvalidArgument(f"{subject} is {show(table)}, not a mapping of options.")
+    for key in table:
+        if key not in known:
+            hint = suggestion(key, known, "The options are")
+            raise InvalidArgument(f"{subject} has an unknown option {show(key)}. {hint}")
+
+
+@contextmanager
+def blamed_on(part: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{part}: {error}") from None
+
+
 def choice(field: str, value: object, choices: Collection[_Choice]) -> _Choice:
     for known in choices:
         if isinstance(value, str) and value == known:
@@ -132,7 +158,7 @@ def known_options(function: Callable[_Parameters, _Result]) -> Callable[_Paramet
     """Answer a misspelt or missing argument with a mixfeed error that suggests the fix."""
     signature = inspect.signature(function)
     options = [option for option in signature.parameters if option != "self"]
-    title = function.__qualname__.removesuffix(".__init__")
+    title = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
 
     @functools.wraps(function)
     def checked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
 
@@ -12,14 +12,18 @@ from mixfeed.batch import Batch
 from mixfeed.checks import Weight
 from mixfeed.connection import DEFAULT_ADDRESS, Connection
 from mixfeed.info import DatasetInfo, JobInfo, dataset_info, job_info
+from mixfeed.inspecting import Inspecting
+from mixfeed.job_requests import SPEC_OPTIONS, spec_message
 from mixfeed.loader import Loader
 from mixfeed.registration import make_request, register
+from mixfeed.steering import Steering
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
 _Path = str | os.PathLike[str]
+_Policy = Literal["repeat", "stop", "drop"]
 
 
-class Client:
+class Client(Steering, Inspecting):
     """A connection to a mixfeed server. Threads may share it.
 
     Args:
@@ -101,8 +105,12 @@ class Client:
         offset: int = 0,
         seq_len: int | None = None,
         overlap: int = 0,
-        on_exhausted: Literal["repeat"] = "repeat",
+        on_exhausted: _Policy | Mapping[str, _Policy] = "repeat",
+        max_epochs: int | Mapping[str, int] | None = None,
+        last_batch: Literal["drop", "pad"] = "drop",
+        max_steps: int | None = None,
         seal_ahead: int = 0,
+        stages: Iterable[Mapping[str, Any]] = (),
     ) -> JobInfo:
         """Create a job. Every rank may call this: creating the same job again succeeds.
 
@@ -117,22 +125,16 @@ class Client:
             offset: The position in the global stream at which step 0 starts.
             seq_len: Cuts token datasets into samples of this many tokens.
             overlap: Adds this many following tokens to each sample; 1 gives next-token labels.
-            on_exhausted: A dataset that runs out starts its next pass.
+            on_exhausted: When a dataset runs out, "repeat" starts its next pass, "stop" ends the
+                job, and "drop" gives its weight to the others. One for all, or by dataset.
+            max_epochs: The passes before "stop" or "drop" applies (1). For all, or by dataset.
+            last_batch: An incomplete last step is left out, or padded: see `Batch.mask`.
+            max_steps: Ends the job after this many steps.
             seal_ahead: How many more steps can be served if the store goes down.
+            stages: Changes that are known now, each with the arguments of `edit_job`.
         """
-        if isinstance(shuffle, bool):
-            shuffle = "auto" if shuffle else "none"
-        spec = pb.JobSpec(
-            weights=checks.weight_texts(weights),
-            global_batch_size=checks.integer("global_batch_size", global_batch_size, 1),
-            seed=checks.integer("seed", seed, 0, checks.MAX_SEED),
-            schedule=checks.text("schedule", schedule),
-            shuffle=checks.text("shuffle", shuffle),
-            offset=checks.integer("offset", offset),
-            seq_len=checks.optional_integer("seq_len", seq_len, 1),
-            overlap=checks.integer("overlap", overlap),
-            on_exhausted=checks.text("on_exhausted", on_exhausted),
-            seal_ahead=checks.integer("seal_ahead", seal_ahead),
+        spec = spec_message(
+            {option: value for option, value in locals().items() if option in SPEC_OPTIONS}
         )
         request = pb.CreateJobRequest(
             job_id=checks.name("job_id", job_id),

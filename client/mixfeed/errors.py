@@ -62,6 +62,12 @@ class StateMismatch(MixfeedError, ValueError):
     reason = "REASON_STATE_MISMATCH"
 
 
+class StepSealed(MixfeedError):
+    """The step was handed out, so only a fork can change it."""
+
+    reason = "REASON_STEP_SEALED"
+
+
 class EndOfJob(MixfeedError):
     """A finite job or batcher has no more whole steps."""
 

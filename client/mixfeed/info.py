@@ -51,6 +51,7 @@ class JobInfo:
     job_id: str
     weights: dict[str, int]
     global_batch_size: int
+    """Like `weights`, that of the first unsealed step."""
     world_size: int
     seed: int
     schedule: str
@@ -58,37 +59,49 @@ class JobInfo:
     offset: int
     seq_len: int | None
     overlap: int
-    on_exhausted: str
+    on_exhausted: str | dict[str, str]
+    max_epochs: int | dict[str, int] | None
+    last_batch: str
+    max_steps: int | None
     seal_ahead: int
     order_version: int
     cursor: int
     """The next step to be trained."""
     seal: int
     """The highest step handed out, or -1."""
+    end_step: int | None
+    """How many steps the job has, or None if it never ends."""
     datasets: tuple[JobDatasetInfo, ...] = field(repr=False)
 
 
 def dataset_info(message: pb.Dataset) -> DatasetInfo:
-    files = tuple(_build(FileInfo, file) for file in message.files)
-    formats, dtype = tuple(message.formats), message.dtype or None
-    return _build(DatasetInfo, message, files=files, formats=formats, dtype=dtype)
+    files = tuple(build(FileInfo, file) for file in message.files)
+    return build(DatasetInfo, message, files=files, dtype=message.dtype or None)
 
 
 def job_info(message: pb.Job) -> JobInfo:
-    return _build(
+    spec, first_weights = message.spec, message.spec.weights
+    return build(
         JobInfo,
         message,
-        message.spec,
-        weights={each.name: each.weight for each in message.datasets},
-        seq_len=message.spec.seq_len or None,
-        datasets=tuple(_build(JobDatasetInfo, each) for each in message.datasets),
+        spec,
+        weights={
+            d.name: d.weight
+            for d in message.datasets
+            if d.weight or first_weights.get(d.name) == "0"
+        },
+        on_exhausted=dict(sorted(spec.on_exhausted_by_dataset.items())) or spec.on_exhausted,
+        max_epochs=dict(sorted(spec.max_epochs_by_dataset.items())) or spec.max_epochs or None,
+        datasets=tuple(build(JobDatasetInfo, each) for each in message.datasets),
     )
 
 
-def _build(kind: type[_Info], *messages: object, **values: Any) -> _Info:
+def build(kind: type[_Info], *messages: Any, **values: Any) -> _Info:
     """Fill the fields that are not given from the messages' fields of the same names."""
-    for each in fields(kind):  # type: ignore[arg-type]
-        if each.name not in values:
-            source = next(message for message in messages if hasattr(message, each.name))
-            values[each.name] = getattr(source, each.name)
+    for name in (each.name for each in fields(kind) if each.name not in values):  # type: ignore[arg-type]
+        source = next(message for message in messages if hasattr(message, name))
+        value = getattr(source, name)
+        if source.DESCRIPTOR.fields_by_name[name].has_presence and not source.HasField(name):
+            value = None
+        values[name] = value if isinstance(value, str | int | float | None) else tuple(value)
     return kind(**values)

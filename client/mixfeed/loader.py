@@ -46,10 +46,7 @@ class _Workers:
         workers = [worker for worker in (self.prefetcher, self.reporter) if worker]
         reporter, self.prefetcher, self.reporter = self.reporter, None, None
         try:
-            if reporter:
-                reporter.flush(Patience(self._connection.address, seconds))
-        except Unavailable as error:
-            _log.warning("The cursor may be behind the last step that was trained. %s", error)
+            _flush_or_warn(reporter, Patience(self._connection.address, seconds))
         finally:
             for worker in workers:
                 worker.stop()
@@ -88,6 +85,7 @@ class Loader:
         self._workers = _Workers(connection)
         self._finalizer = weakref.finalize(self, self._workers.abandon)
         self._move_to(opened)
+        self._is_at_final_cursor = opened.is_at_end and not request.HasField("step")
 
     @property
     def step(self) -> int:
@@ -117,6 +115,8 @@ class Loader:
                 prefetcher.stop()
                 prefetcher.thread.join(_JOIN_SECONDS)
             if isinstance(error, EndOfJob):
+                _flush_or_warn(workers.reporter, self._connection.patience())
+                self._warn_if_nothing_was_left()
                 raise StopIteration from None
             raise
         return batch
@@ -141,6 +141,7 @@ class Loader:
             raise StateMismatch(f"{saved_by} cannot be loaded. {error}") from None
         self._workers.finish()
         self._move_to(opened)
+        self._is_at_final_cursor = False
 
     def commit(self) -> None:
         """Durably set the job's cursor to this loader's next step, forwards or back."""
@@ -183,7 +184,7 @@ class Loader:
 
     def _move_to(self, opened: pb.OpenLoaderResponse) -> None:
         self._place = Place(
-            self.job_id, opened.place.step, opened.place.history_hash, opened.place.uid
+            self.job_id, opened.place.step, opened.place.history_hash, opened.place.identity
         )
         self._revision, self._prefetch_bytes = opened.revision, opened.prefetch_bytes
 
@@ -208,7 +209,25 @@ class Loader:
             )
         return workers.reporter
 
+    def _warn_if_nothing_was_left(self) -> None:
+        if self._is_at_final_cursor:
+            self._is_at_final_cursor = False
+            _log.warning(
+                "The cursor of job %r is at its end, step %d, so this loader has no batches. "
+                "To read the job again, pass start_step=0.",
+                self.job_id,
+                self.step,
+            )
+
     def _check_open(self) -> None:
         self._connection.check()
         if not self._finalizer.alive:
             raise MixfeedError("The loader is closed.")
+
+
+def _flush_or_warn(reporter: Reporter | None, patience: Patience) -> None:
+    try:
+        if reporter:
+            reporter.flush(patience)
+    except Unavailable as error:
+        _log.warning("The cursor may be behind the last step that was trained. %s", error)

@@ -24,7 +24,7 @@ class Place(NamedTuple):
     job_id: str
     step: int
     history_hash: str
-    uid: str
+    identity: str
 
     def message(self) -> pb.Place:
         return pb.Place(**self._asdict())
@@ -132,7 +132,7 @@ class Prefetcher:
         for batch, history_hash in read_stream_response(response):
             if batch.step != place.step:
                 raise StateMismatch(f"The server sent step {batch.step} for step {place.step}.")
-            place = Place(place.job_id, place.step + 1, history_hash, place.uid)
+            place = Place(place.job_id, place.step + 1, history_hash, place.identity)
             arrived.append((batch, place))
         with self._lock:
             if not self._error:

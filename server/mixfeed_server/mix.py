@@ -18,6 +18,8 @@ MAX_GLOBAL_BATCH_SIZE = 2**20
 
 Schedule = Literal["exact", "stochastic"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
+OnExhausted = Literal["repeat", "stop", "drop"]
+POLICIES: tuple[OnExhausted, ...] = get_args(OnExhausted)
 
 # Bounded, because Fraction("1e999999999") takes hours and coprime denominators multiply.
 _NUMBER = re.compile(r"[+-]?(\d{1,9}/0*[1-9]\d{0,8}|(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?)")
@@ -45,7 +47,9 @@ def parse_weights(texts: Mapping[str, str], size_of: Callable[[str], int]) -> di
     return whole_weights(weights)
 
 
-def _parse_weight(name: str, text: str) -> Fraction:
+def _parse_weight(name: str, text: str) -> Fraction | int:
+    if text.isascii() and text.isdecimal() and len(text) <= _LONGEST_NUMBER:
+        return int(text)  # a long schedule has a million of these
     if len(text) > _LONGEST_NUMBER or not _NUMBER.fullmatch(text):
         raise InvalidArgument(
             f"The weight of {name!r} is {checks.show(text)}. "

@@ -11,9 +11,9 @@ from pathlib import Path
 from mixfeed import checks
 from mixfeed.connection import DEFAULT_ADDRESS
 from mixfeed.errors import InvalidArgument
+from mixfeed_server.datasets.reading.cache import DEFAULT_CAPACITY, LEAST_CAPACITY
 from mixfeed_server.rpc.address import Address
 
-_LEAST_CACHE_BYTES = 10**6
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -45,7 +45,7 @@ def parse_options(arguments: Sequence[str] | None) -> ServerOptions:
         state_dir=Path(
             os.path.expanduser(setting("state_dir", f"{state_home}/mixfeed"))
         ).absolute(),
-        cache_size=_byte_count(setting("cache_size", "16GiB")),
+        cache_size=_byte_count(setting("cache_size", str(DEFAULT_CAPACITY))),
         insecure=_TRUTH[insecure],
         log_level=checks.choice("--log-level", setting("log_level", "info").lower(), _LOG_LEVELS),
     )
@@ -56,7 +56,7 @@ def _byte_count(text: str) -> int:
     if found:
         number, prefix, is_binary = found.groups("")
         unit = (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
-        if (count := int(float(number) * unit)) >= _LEAST_CACHE_BYTES:
+        if (count := int(float(number) * unit)) >= LEAST_CAPACITY:
             return count
     raise InvalidArgument(
         f"--cache-size {checks.show(text)} is not a size of 1MB or more, such as 500MB or 64GiB."

@@ -2,8 +2,7 @@ from fractions import Fraction
 
 import pytest
 
-from mixfeed_server.order import MAX_POSITION
-from mixfeed_server.order.slicing import Slicing
+from mixfeed_server.order.slicing import Slicing, share
 from mixfeed_server.order.weights import whole_weights
 
 
@@ -30,10 +29,15 @@ def test_weights_come_out_in_name_order():
 @pytest.mark.parametrize("world_size", [1, 2, 3, 8, 16, 48])
 def test_elastic(world_size):
     slicing = Slicing(offset=5, global_batch_size=48)
-    joined = [at for rank in range(world_size) for at in slicing.positions(2, rank, world_size)]
+    step = range(slicing.first_position(2), slicing.first_position(3))
+    joined = [at for rank in range(world_size) for at in step[share(48, rank, world_size)]]
     assert joined == list(range(101, 149))
 
 
-def test_the_last_step_holds_the_last_position():
-    slicing = Slicing(offset=5, global_batch_size=48)
-    assert MAX_POSITION in slicing.positions(slicing.last_step, 0, 1)
+def test_a_ramp_of_batch_sizes():
+    slicing = Slicing(offset=5, global_batch_size=8)
+    slicing.resize(2, 2, ramp_steps=6)
+    sizes = [slicing.size(step) for step in range(10)]
+    assert sizes == [8, 8, 8, 8, 6, 6, 4, 4, 2, 2]
+    steps = [step for step, size in enumerate(sizes) for _ in range(size)]
+    assert [slicing.step_of(position) for position in range(4, 5 + sum(sizes))] == [-1, *steps]

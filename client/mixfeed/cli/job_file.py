@@ -24,13 +24,13 @@ DATASET_OPTIONS = [
 def read_job_file(path: str) -> dict[str, Any]:
     """Return the options. Under "datasets" are any arguments for `Client.add_dataset`, by name."""
     options = _parse(path)
-    _check_keys(repr(path), options, [*_JOB_OPTIONS, "datasets"])
+    checks.keys(repr(path), options, [*_JOB_OPTIONS, "datasets"])
     datasets = options.get("datasets", {})
     if not isinstance(datasets, dict):
         raise InvalidArgument(f"{path!r}: write each dataset as a table, [datasets.NAME].")
     for name, dataset in datasets.items():
         where = f"Dataset {checks.show(name)} in {path!r}"
-        _check_keys(where, dataset if isinstance(dataset, dict) else {}, DATASET_OPTIONS)
+        checks.keys(where, dataset if isinstance(dataset, dict) else {}, DATASET_OPTIONS)
         if not isinstance(dataset, dict) or "paths" not in dataset:
             raise InvalidArgument(f'{where} needs paths = ["..."].')
     return options
@@ -55,10 +55,3 @@ def _parse(path: str) -> dict[str, Any]:
         raise InvalidArgument(f"{path!r} is not UTF-8 at byte {error.start}.") from None
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise InvalidArgument(f"{path!r} is not valid TOML: {error}.") from None
-
-
-def _check_keys(where: str, table: dict[str, Any], known: list[str]) -> None:
-    for key in table:
-        if key not in known:
-            hint = checks.suggestion(key, known, "The options are")
-            raise InvalidArgument(f"{where} has an unknown option {checks.show(key)}. {hint}")

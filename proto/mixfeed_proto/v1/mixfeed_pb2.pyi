@@ -58,6 +58,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """DATA_LOSS: a stored value is damaged, or was written by a later release."""
     REASON_READ_FAILED: _Reason.ValueType  # 12
     """FAILED_PRECONDITION: the cache cannot be written, or an object store refuses."""
+    REASON_STEP_SEALED: _Reason.ValueType  # 13
+    """FAILED_PRECONDITION: the step was handed out, so only a fork can change it."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a call failed. Each comment starts with the status code that goes with it."""
@@ -88,6 +90,8 @@ REASON_UNREADABLE_STATE: Reason.ValueType  # 11
 """DATA_LOSS: a stored value is damaged, or was written by a later release."""
 REASON_READ_FAILED: Reason.ValueType  # 12
 """FAILED_PRECONDITION: the cache cannot be written, or an object store refuses."""
+REASON_STEP_SEALED: Reason.ValueType  # 13
+"""FAILED_PRECONDITION: the step was handed out, so only a fork can change it."""
 global___Reason = Reason
 
 @typing.final
@@ -366,6 +370,38 @@ class JobSpec(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class OnExhaustedByDatasetEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class MaxEpochsByDatasetEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     WEIGHTS_FIELD_NUMBER: builtins.int
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
@@ -376,6 +412,12 @@ class JobSpec(google.protobuf.message.Message):
     OVERLAP_FIELD_NUMBER: builtins.int
     ON_EXHAUSTED_FIELD_NUMBER: builtins.int
     SEAL_AHEAD_FIELD_NUMBER: builtins.int
+    ON_EXHAUSTED_BY_DATASET_FIELD_NUMBER: builtins.int
+    MAX_EPOCHS_FIELD_NUMBER: builtins.int
+    MAX_EPOCHS_BY_DATASET_FIELD_NUMBER: builtins.int
+    LAST_BATCH_FIELD_NUMBER: builtins.int
+    MAX_STEPS_FIELD_NUMBER: builtins.int
+    STAGES_FIELD_NUMBER: builtins.int
     global_batch_size: builtins.int
     seed: builtins.int
     schedule: builtins.str
@@ -388,13 +430,28 @@ class JobSpec(google.protobuf.message.Message):
     """Required for token datasets, and refused for records."""
     overlap: builtins.int
     on_exhausted: builtins.str
-    """"repeat" (if empty)."""
+    """"repeat" (if empty), "stop" or "drop"."""
     seal_ahead: builtins.int
     """How many steps to seal beyond those asked for."""
+    max_epochs: builtins.int
+    """The passes after which "stop" or "drop" applies. Unset: 1."""
+    last_batch: builtins.str
+    """What becomes of an incomplete last step: "drop" (if empty) or "pad"."""
+    max_steps: builtins.int
     @property
     def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Dataset name to "3", "0.7" or "1/3"; or "size" for every dataset. Text keeps them exact."""
 
+    @property
+    def on_exhausted_by_dataset(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Instead of `on_exhausted`. A dataset that is not named repeats."""
+
+    @property
+    def max_epochs_by_dataset(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Instead of `max_epochs`."""
+
+    @property
+    def stages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Change]: ...
     def __init__(
         self,
         *,
@@ -408,12 +465,84 @@ class JobSpec(google.protobuf.message.Message):
         overlap: builtins.int = ...,
         on_exhausted: builtins.str = ...,
         seal_ahead: builtins.int = ...,
+        on_exhausted_by_dataset: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        max_epochs: builtins.int | None = ...,
+        max_epochs_by_dataset: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        last_batch: builtins.str = ...,
+        max_steps: builtins.int | None = ...,
+        stages: collections.abc.Iterable[global___Change] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_seq_len", b"_seq_len", "seq_len", b"seq_len"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seq_len", b"_seq_len", "global_batch_size", b"global_batch_size", "offset", b"offset", "on_exhausted", b"on_exhausted", "overlap", b"overlap", "schedule", b"schedule", "seal_ahead", b"seal_ahead", "seed", b"seed", "seq_len", b"seq_len", "shuffle", b"shuffle", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_epochs", b"_max_epochs", "_max_steps", b"_max_steps", "_seq_len", b"_seq_len", "max_epochs", b"max_epochs", "max_steps", b"max_steps", "seq_len", b"seq_len"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_epochs", b"_max_epochs", "_max_steps", b"_max_steps", "_seq_len", b"_seq_len", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_epochs", b"max_epochs", "max_epochs_by_dataset", b"max_epochs_by_dataset", "max_steps", b"max_steps", "offset", b"offset", "on_exhausted", b"on_exhausted", "on_exhausted_by_dataset", b"on_exhausted_by_dataset", "overlap", b"overlap", "schedule", b"schedule", "seal_ahead", b"seal_ahead", "seed", b"seed", "seq_len", b"seq_len", "shuffle", b"shuffle", "stages", b"stages", "weights", b"weights"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_epochs", b"_max_epochs"]) -> typing.Literal["max_epochs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_steps", b"_max_steps"]) -> typing.Literal["max_steps"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seq_len", b"_seq_len"]) -> typing.Literal["seq_len"] | None: ...
 
 global___JobSpec = JobSpec
+
+@typing.final
+class Change(google.protobuf.message.Message):
+    """New weights, a new batch size or both, from a step on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class WeightsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    AT_STEP_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    RAMP_STEPS_FIELD_NUMBER: builtins.int
+    BATCH_SIZE_INCREMENT_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    at_step: builtins.int
+    """Required for a stage. Unset in an edit: the first unsealed step."""
+    global_batch_size: builtins.int
+    ramp_steps: builtins.int
+    """Move there in a straight line, and arrive this many steps after `at_step`."""
+    batch_size_increment: builtins.int
+    """By how much a ramp changes the batch size at a time. Unset: the gcd of its two ends."""
+    note: builtins.str
+    @property
+    def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The whole new mix, as in `JobSpec`. Empty: unchanged."""
+
+    def __init__(
+        self,
+        *,
+        at_step: builtins.int | None = ...,
+        weights: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        global_batch_size: builtins.int | None = ...,
+        ramp_steps: builtins.int = ...,
+        batch_size_increment: builtins.int | None = ...,
+        note: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_at_step", b"_at_step", "_batch_size_increment", b"_batch_size_increment", "_global_batch_size", b"_global_batch_size", "at_step", b"at_step", "batch_size_increment", b"batch_size_increment", "global_batch_size", b"global_batch_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_at_step", b"_at_step", "_batch_size_increment", b"_batch_size_increment", "_global_batch_size", b"_global_batch_size", "at_step", b"at_step", "batch_size_increment", b"batch_size_increment", "global_batch_size", b"global_batch_size", "note", b"note", "ramp_steps", b"ramp_steps", "weights", b"weights"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_at_step", b"_at_step"]) -> typing.Literal["at_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_batch_size_increment", b"_batch_size_increment"]) -> typing.Literal["batch_size_increment"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_global_batch_size", b"_global_batch_size"]) -> typing.Literal["global_batch_size"] | None: ...
+
+global___Change = Change
 
 @typing.final
 class Job(google.protobuf.message.Message):
@@ -427,6 +556,8 @@ class Job(google.protobuf.message.Message):
     SEAL_FIELD_NUMBER: builtins.int
     ORDER_VERSION_FIELD_NUMBER: builtins.int
     DATASETS_FIELD_NUMBER: builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    END_STEP_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     uid: builtins.str
     """Tells this job from an earlier or later one of the same name."""
@@ -435,11 +566,15 @@ class Job(google.protobuf.message.Message):
     cursor: builtins.int
     """The next step to be trained."""
     seal: builtins.int
-    """The highest step handed out, or -1."""
+    """The highest step handed out, or -1. The answer that a job has ended counts as a step."""
     order_version: builtins.int
+    global_batch_size: builtins.int
+    """At the first unsealed step."""
+    end_step: builtins.int
+    """How many steps the job has. Unset: it never ends."""
     @property
     def spec(self) -> global___JobSpec:
-        """With defaults filled in and weights made whole."""
+        """As created, with defaults filled in and weights made whole. `GetJobHistory` has the stages."""
 
     @property
     def datasets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobDataset]: ...
@@ -454,9 +589,12 @@ class Job(google.protobuf.message.Message):
         seal: builtins.int = ...,
         order_version: builtins.int = ...,
         datasets: collections.abc.Iterable[global___JobDataset] | None = ...,
+        global_batch_size: builtins.int = ...,
+        end_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "datasets", b"datasets", "job_id", b"job_id", "order_version", b"order_version", "seal", b"seal", "spec", b"spec", "uid", b"uid", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_end_step", b"_end_step", "end_step", b"end_step", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_end_step", b"_end_step", "cursor", b"cursor", "datasets", b"datasets", "end_step", b"end_step", "global_batch_size", b"global_batch_size", "job_id", b"job_id", "order_version", b"order_version", "seal", b"seal", "spec", b"spec", "uid", b"uid", "world_size", b"world_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_end_step", b"_end_step"]) -> typing.Literal["end_step"] | None: ...
 
 global___Job = Job
 
@@ -474,6 +612,7 @@ class JobDataset(google.protobuf.message.Message):
     name: builtins.str
     fingerprint: builtins.str
     weight: builtins.int
+    """At the first unsealed step."""
     samples: builtins.int
     """How many samples make one pass."""
     shuffle: builtins.str
@@ -589,6 +728,726 @@ class DeleteJobResponse(google.protobuf.message.Message):
 global___DeleteJobResponse = DeleteJobResponse
 
 @typing.final
+class EditJobRequest(google.protobuf.message.Message):
+    """Steering"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    CHANGE_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    request_id: builtins.str
+    """Unique to this edit, so that a late copy of the request cannot undo a newer edit."""
+    world_size: builtins.int
+    """What a new batch size must be divisible by. Unset: the job's default, and the running ranks."""
+    @property
+    def change(self) -> global___Change: ...
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        change: global___Change | None = ...,
+        request_id: builtins.str = ...,
+        world_size: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_world_size", b"_world_size", "change", b"change", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_world_size", b"_world_size", "change", b"change", "job_id", b"job_id", "request_id", b"request_id", "world_size", b"world_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_world_size", b"_world_size"]) -> typing.Literal["world_size"] | None: ...
+
+global___EditJobRequest = EditJobRequest
+
+@typing.final
+class EditJobResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """The first step that has the edit."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step"]) -> None: ...
+
+global___EditJobResponse = EditJobResponse
+
+@typing.final
+class WithdrawEditRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    AT_STEP_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    at_step: builtins.int
+    request_id: builtins.str
+    """Unique to this withdrawal, so that a copy of the request does not take back a second edit."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        at_step: builtins.int = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_step", b"at_step", "job_id", b"job_id", "request_id", b"request_id"]) -> None: ...
+
+global___WithdrawEditRequest = WithdrawEditRequest
+
+@typing.final
+class WithdrawEditResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___WithdrawEditResponse = WithdrawEditResponse
+
+@typing.final
+class ForkJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    NEW_JOB_ID_FIELD_NUMBER: builtins.int
+    AT_STEP_FIELD_NUMBER: builtins.int
+    SKIP_STEPS_FIELD_NUMBER: builtins.int
+    MAX_STEPS_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    """The parent."""
+    new_job_id: builtins.str
+    at_step: builtins.int
+    """The fork has the parent's steps below this one, and its cursor here."""
+    skip_steps: builtins.int
+    """The fork's `at_step` is the parent's `at_step + skip_steps`."""
+    max_steps: builtins.int
+    """Unset: the parent's."""
+    note: builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        new_job_id: builtins.str = ...,
+        at_step: builtins.int = ...,
+        skip_steps: builtins.int = ...,
+        max_steps: builtins.int | None = ...,
+        note: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "max_steps", b"max_steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "at_step", b"at_step", "job_id", b"job_id", "max_steps", b"max_steps", "new_job_id", b"new_job_id", "note", b"note", "skip_steps", b"skip_steps"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_steps", b"_max_steps"]) -> typing.Literal["max_steps"] | None: ...
+
+global___ForkJobRequest = ForkJobRequest
+
+@typing.final
+class JobHistory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HistoryEntry]:
+        """In the order in which they were made."""
+
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[global___HistoryEntry] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___JobHistory = JobHistory
+
+@typing.final
+class HistoryEntry(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class WeightsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    KIND_FIELD_NUMBER: builtins.int
+    AT_STEP_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    RAMP_STEPS_FIELD_NUMBER: builtins.int
+    BATCH_SIZE_INCREMENT_FIELD_NUMBER: builtins.int
+    IS_WITHDRAWN_FIELD_NUMBER: builtins.int
+    PARENT_FIELD_NUMBER: builtins.int
+    SKIP_STEPS_FIELD_NUMBER: builtins.int
+    MAX_STEPS_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"created", "stage", "edit", "withdrawal" or "fork"."""
+    at_step: builtins.int
+    """In this job's steps, whatever forks have skipped."""
+    time: builtins.float
+    """Seconds since 1970, by the server's clock."""
+    note: builtins.str
+    global_batch_size: builtins.int
+    ramp_steps: builtins.int
+    batch_size_increment: builtins.int
+    is_withdrawn: builtins.bool
+    parent: builtins.str
+    """For a fork."""
+    skip_steps: builtins.int
+    max_steps: builtins.int
+    @property
+    def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        at_step: builtins.int = ...,
+        time: builtins.float = ...,
+        note: builtins.str = ...,
+        weights: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        global_batch_size: builtins.int | None = ...,
+        ramp_steps: builtins.int = ...,
+        batch_size_increment: builtins.int | None = ...,
+        is_withdrawn: builtins.bool = ...,
+        parent: builtins.str = ...,
+        skip_steps: builtins.int = ...,
+        max_steps: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_batch_size_increment", b"_batch_size_increment", "_global_batch_size", b"_global_batch_size", "_max_steps", b"_max_steps", "batch_size_increment", b"batch_size_increment", "global_batch_size", b"global_batch_size", "max_steps", b"max_steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_batch_size_increment", b"_batch_size_increment", "_global_batch_size", b"_global_batch_size", "_max_steps", b"_max_steps", "at_step", b"at_step", "batch_size_increment", b"batch_size_increment", "global_batch_size", b"global_batch_size", "is_withdrawn", b"is_withdrawn", "kind", b"kind", "max_steps", b"max_steps", "note", b"note", "parent", b"parent", "ramp_steps", b"ramp_steps", "skip_steps", b"skip_steps", "time", b"time", "weights", b"weights"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_batch_size_increment", b"_batch_size_increment"]) -> typing.Literal["batch_size_increment"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_global_batch_size", b"_global_batch_size"]) -> typing.Literal["global_batch_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_steps", b"_max_steps"]) -> typing.Literal["max_steps"] | None: ...
+
+global___HistoryEntry = HistoryEntry
+
+@typing.final
+class JobStatus(google.protobuf.message.Message):
+    """Budgets"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    STEPS_PER_SECOND_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    DATASETS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    steps_per_second: builtins.float
+    """How fast the cursor has moved in the last minute or so."""
+    steps: builtins.int
+    """How many steps `datasets` counts: up to the cursor or, if no loader reports, the seal."""
+    @property
+    def job(self) -> global___Job: ...
+    @property
+    def datasets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DatasetStatus]: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
+        """The ranks of the world that last reported."""
+
+    def __init__(
+        self,
+        *,
+        job: global___Job | None = ...,
+        steps_per_second: builtins.float = ...,
+        steps: builtins.int = ...,
+        datasets: collections.abc.Iterable[global___DatasetStatus] | None = ...,
+        ranks: collections.abc.Iterable[global___RankStatus] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "job", b"job", "ranks", b"ranks", "steps", b"steps", "steps_per_second", b"steps_per_second"]) -> None: ...
+
+global___JobStatus = JobStatus
+
+@typing.final
+class DatasetStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TARGET_SHARE_FIELD_NUMBER: builtins.int
+    ACTUAL_SHARE_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    PASSES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    target_share: builtins.float
+    """By the weights of the last step counted."""
+    actual_share: builtins.float
+    """Of the samples since those weights came into force."""
+    samples: builtins.int
+    """In all steps counted."""
+    passes: builtins.float
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        target_share: builtins.float = ...,
+        actual_share: builtins.float = ...,
+        samples: builtins.int = ...,
+        passes: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actual_share", b"actual_share", "name", b"name", "passes", b"passes", "samples", b"samples", "target_share", b"target_share"]) -> None: ...
+
+global___DatasetStatus = DatasetStatus
+
+@typing.final
+class RankStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    LAG_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    step: builtins.int
+    """Its next step. Unset: it has not reported since the last launch."""
+    lag: builtins.int
+    """How many steps it is behind the foremost rank."""
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        step: builtins.int | None = ...,
+        lag: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "lag", b"lag", "rank", b"rank", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___RankStatus = RankStatus
+
+@typing.final
+class PlanJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    EDIT_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    """Either a job that exists, or a spec."""
+    steps: builtins.int
+    """How many steps to count. Unset: all of a finite job. For an endless one, enough to cover the
+    seal, every change, and a whole pass over every dataset in its last mix.
+    """
+    @property
+    def spec(self) -> global___JobSpec: ...
+    @property
+    def edit(self) -> global___Change:
+        """Plan as if this edit were made."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        spec: global___JobSpec | None = ...,
+        edit: global___Change | None = ...,
+        steps: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_steps", b"_steps", "edit", b"edit", "spec", b"spec", "steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_steps", b"_steps", "edit", b"edit", "job_id", b"job_id", "spec", b"spec", "steps", b"steps"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
+
+global___PlanJobRequest = PlanJobRequest
+
+@typing.final
+class JobPlan(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    END_STEP_FIELD_NUMBER: builtins.int
+    IS_ESTIMATE_FIELD_NUMBER: builtins.int
+    DATASETS_FIELD_NUMBER: builtins.int
+    PERIOD_EDGES_FIELD_NUMBER: builtins.int
+    SEQ_LEN_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    """The plan counts the steps below this one."""
+    end_step: builtins.int
+    """How many steps the job has. Unset: it never ends."""
+    is_estimate: builtins.bool
+    """Set for the stochastic schedule, whose counts are the expected ones."""
+    seq_len: builtins.int
+    """The tokens that a sample counts for. Unset for records."""
+    @property
+    def datasets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DatasetPlan]: ...
+    @property
+    def period_edges(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Cuts the steps into up to 120 periods: where each starts, then `steps`."""
+
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        end_step: builtins.int | None = ...,
+        is_estimate: builtins.bool = ...,
+        datasets: collections.abc.Iterable[global___DatasetPlan] | None = ...,
+        period_edges: collections.abc.Iterable[builtins.int] | None = ...,
+        seq_len: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_end_step", b"_end_step", "_seq_len", b"_seq_len", "end_step", b"end_step", "seq_len", b"seq_len"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_end_step", b"_end_step", "_seq_len", b"_seq_len", "datasets", b"datasets", "end_step", b"end_step", "is_estimate", b"is_estimate", "period_edges", b"period_edges", "seq_len", b"seq_len", "steps", b"steps"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_end_step", b"_end_step"]) -> typing.Literal["end_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seq_len", b"_seq_len"]) -> typing.Literal["seq_len"] | None: ...
+
+global___JobPlan = JobPlan
+
+@typing.final
+class DatasetPlan(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    PASSES_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    REPEATS_AT_STEP_FIELD_NUMBER: builtins.int
+    RUNS_OUT_AT_STEP_FIELD_NUMBER: builtins.int
+    SAMPLES_BY_PERIOD_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    samples: builtins.int
+    passes: builtins.float
+    share: builtins.float
+    repeats_at_step: builtins.int
+    """The step that holds the first sample of its second pass, even beyond `steps`."""
+    runs_out_at_step: builtins.int
+    """The step that holds the last sample that "stop" or "drop" allows it, even beyond `steps`."""
+    @property
+    def samples_by_period(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        samples: builtins.int = ...,
+        passes: builtins.float = ...,
+        share: builtins.float = ...,
+        repeats_at_step: builtins.int | None = ...,
+        runs_out_at_step: builtins.int | None = ...,
+        samples_by_period: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_repeats_at_step", b"_repeats_at_step", "_runs_out_at_step", b"_runs_out_at_step", "repeats_at_step", b"repeats_at_step", "runs_out_at_step", b"runs_out_at_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_repeats_at_step", b"_repeats_at_step", "_runs_out_at_step", b"_runs_out_at_step", "name", b"name", "passes", b"passes", "repeats_at_step", b"repeats_at_step", "runs_out_at_step", b"runs_out_at_step", "samples", b"samples", "samples_by_period", b"samples_by_period", "share", b"share"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_repeats_at_step", b"_repeats_at_step"]) -> typing.Literal["repeats_at_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_runs_out_at_step", b"_runs_out_at_step"]) -> typing.Literal["runs_out_at_step"] | None: ...
+
+global___DatasetPlan = DatasetPlan
+
+@typing.final
+class TraceBatchRequest(google.protobuf.message.Message):
+    """Provenance"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    step: builtins.int
+    rank: builtins.int
+    """Unset: every rank."""
+    world_size: builtins.int
+    """Unset: the job's default."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        step: builtins.int = ...,
+        rank: builtins.int | None = ...,
+        world_size: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "_world_size", b"_world_size", "rank", b"rank", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "_world_size", b"_world_size", "job_id", b"job_id", "rank", b"rank", "step", b"step", "world_size", b"world_size"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_world_size", b"_world_size"]) -> typing.Literal["world_size"] | None: ...
+
+global___TraceBatchRequest = TraceBatchRequest
+
+@typing.final
+class TraceBatchResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: builtins.int
+    @property
+    def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampleTrace]: ...
+    def __init__(
+        self,
+        *,
+        samples: collections.abc.Iterable[global___SampleTrace] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["samples", b"samples"]) -> None: ...
+
+global___TraceBatchResponse = TraceBatchResponse
+
+@typing.final
+class SampleTrace(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    DATASET_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    IS_PADDING_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    slot: builtins.int
+    """Its place in the rank's batch."""
+    dataset: builtins.str
+    epoch: builtins.int
+    index: builtins.int
+    is_padding: builtins.bool
+    text: builtins.str
+    """The start of a window of tokens, decoded, if its dataset was tokenised by the server."""
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampleSource]:
+        """One for a record. A window of tokens can run on into further files."""
+
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        slot: builtins.int = ...,
+        dataset: builtins.str = ...,
+        epoch: builtins.int = ...,
+        index: builtins.int = ...,
+        is_padding: builtins.bool = ...,
+        sources: collections.abc.Iterable[global___SampleSource] | None = ...,
+        text: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_text", b"_text", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_text", b"_text", "dataset", b"dataset", "epoch", b"epoch", "index", b"index", "is_padding", b"is_padding", "rank", b"rank", "slot", b"slot", "sources", b"sources", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_text", b"_text"]) -> typing.Literal["text"] | None: ...
+
+global___SampleTrace = SampleTrace
+
+@typing.final
+class SampleSource(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    UNIT_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    TOKEN_START_FIELD_NUMBER: builtins.int
+    TOKEN_STOP_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    unit: builtins.str
+    """"line" or "row". Empty for a file that is only a run of tokens."""
+    first: builtins.int
+    """The lines or rows, counted from 1."""
+    last: builtins.int
+    token_start: builtins.int
+    """The tokens [token_start, token_stop) of those that the file gives, counted from 0."""
+    token_stop: builtins.int
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        unit: builtins.str = ...,
+        first: builtins.int | None = ...,
+        last: builtins.int | None = ...,
+        token_start: builtins.int | None = ...,
+        token_stop: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first", b"_first", "_last", b"_last", "_token_start", b"_token_start", "_token_stop", b"_token_stop", "first", b"first", "last", b"last", "token_start", b"token_start", "token_stop", b"token_stop"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first", b"_first", "_last", b"_last", "_token_start", b"_token_start", "_token_stop", b"_token_stop", "first", b"first", "last", b"last", "path", b"path", "token_start", b"token_start", "token_stop", b"token_stop", "unit", b"unit"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first", b"_first"]) -> typing.Literal["first"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last", b"_last"]) -> typing.Literal["last"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_token_start", b"_token_start"]) -> typing.Literal["token_start"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_token_stop", b"_token_stop"]) -> typing.Literal["token_stop"] | None: ...
+
+global___SampleSource = SampleSource
+
+@typing.final
+class FindSampleRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    DATASET_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    ROW_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    START_STEP_FIELD_NUMBER: builtins.int
+    STOP_STEP_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    dataset: builtins.str
+    file: builtins.str
+    """A path of the dataset, or enough of its end to be unique. Needless for `index`, and where
+    the dataset has one file.
+    """
+    index: builtins.int
+    """A sample's index in its dataset."""
+    line: builtins.int
+    """As in `SampleSource`."""
+    row: builtins.int
+    token: builtins.int
+    start_step: builtins.int
+    stop_step: builtins.int
+    """Unset: all of a finite job. For an endless one, the sealed steps and the next find after them."""
+    world_size: builtins.int
+    """Unset: the job's default."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        dataset: builtins.str = ...,
+        file: builtins.str = ...,
+        index: builtins.int = ...,
+        line: builtins.int = ...,
+        row: builtins.int = ...,
+        token: builtins.int = ...,
+        start_step: builtins.int = ...,
+        stop_step: builtins.int | None = ...,
+        world_size: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_world_size", b"_world_size", "index", b"index", "line", b"line", "place", b"place", "row", b"row", "stop_step", b"stop_step", "token", b"token", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_world_size", b"_world_size", "dataset", b"dataset", "file", b"file", "index", b"index", "job_id", b"job_id", "line", b"line", "place", b"place", "row", b"row", "start_step", b"start_step", "stop_step", b"stop_step", "token", b"token", "world_size", b"world_size"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_world_size", b"_world_size"]) -> typing.Literal["world_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["place", b"place"]) -> typing.Literal["index", "line", "row", "token"] | None: ...
+
+global___FindSampleRequest = FindSampleRequest
+
+@typing.final
+class FindSampleResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OCCURRENCES_FIELD_NUMBER: builtins.int
+    @property
+    def occurrences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Occurrence]:
+        """In stream order. Padding is left out."""
+
+    def __init__(
+        self,
+        *,
+        occurrences: collections.abc.Iterable[global___Occurrence] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["occurrences", b"occurrences"]) -> None: ...
+
+global___FindSampleResponse = FindSampleResponse
+
+@typing.final
+class Occurrence(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    IS_SEALED_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    rank: builtins.int
+    slot: builtins.int
+    """Its place in the rank's batch."""
+    epoch: builtins.int
+    index: builtins.int
+    is_sealed: builtins.bool
+    """If not, an edit may still move it."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        rank: builtins.int = ...,
+        slot: builtins.int = ...,
+        epoch: builtins.int = ...,
+        index: builtins.int = ...,
+        is_sealed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "index", b"index", "is_sealed", b"is_sealed", "rank", b"rank", "slot", b"slot", "step", b"step"]) -> None: ...
+
+global___Occurrence = Occurrence
+
+@typing.final
+class ExportJobResponse(google.protobuf.message.Message):
+    """Export"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PIECE_FIELD_NUMBER: builtins.int
+    piece: builtins.bytes
+    """Joined, the pieces are the JSON file that docs/export.md describes."""
+    def __init__(
+        self,
+        *,
+        piece: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["piece", b"piece"]) -> None: ...
+
+global___ExportJobResponse = ExportJobResponse
+
+@typing.final
+class ImportJobRequest(google.protobuf.message.Message):
+    """The first message sets every field. Later ones only add a piece."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class RelocateEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    PIECE_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    RELOCATE_FIELD_NUMBER: builtins.int
+    piece: builtins.bytes
+    job_id: builtins.str
+    """Empty: the name in the file."""
+    @property
+    def relocate(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Old folder to new folder, for data that has moved."""
+
+    def __init__(
+        self,
+        *,
+        piece: builtins.bytes = ...,
+        job_id: builtins.str = ...,
+        relocate: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "piece", b"piece", "relocate", b"relocate"]) -> None: ...
+
+global___ImportJobRequest = ImportJobRequest
+
+@typing.final
 class Batch(google.protobuf.message.Message):
     """Batches
 
@@ -612,6 +1471,7 @@ class Batch(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     DOCUMENT_STARTS_FIELD_NUMBER: builtins.int
+    PADDING_FIELD_NUMBER: builtins.int
     step: builtins.int
     rank: builtins.int
     world_size: builtins.int
@@ -639,6 +1499,8 @@ class Batch(google.protobuf.message.Message):
     """
     document_starts: builtins.bytes
     """Ascending int32: each token of `data` that is the first of a document, where that is known."""
+    padding: builtins.int
+    """How many samples at the end only fill a padded last step. They repeat that step's first ones."""
     @property
     def dataset_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The datasets that occur in this batch."""
@@ -660,8 +1522,9 @@ class Batch(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         digest: builtins.str = ...,
         document_starts: builtins.bytes = ...,
+        padding: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "dataset_names", b"dataset_names", "datasets", b"datasets", "digest", b"digest", "document_starts", b"document_starts", "dtype", b"dtype", "ends", b"ends", "epochs", b"epochs", "indices", b"indices", "next_history_hash", b"next_history_hash", "position", b"position", "rank", b"rank", "step", b"step", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "dataset_names", b"dataset_names", "datasets", b"datasets", "digest", b"digest", "document_starts", b"document_starts", "dtype", b"dtype", "ends", b"ends", "epochs", b"epochs", "indices", b"indices", "next_history_hash", b"next_history_hash", "padding", b"padding", "position", b"position", "rank", b"rank", "step", b"step", "world_size", b"world_size"]) -> None: ...
 
 global___Batch = Batch
 
@@ -705,23 +1568,23 @@ class Place(google.protobuf.message.Message):
     JOB_ID_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     HISTORY_HASH_FIELD_NUMBER: builtins.int
-    UID_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     step: builtins.int
     """The next step to read or train."""
     history_hash: builtins.str
     """The history hash of that step. If set and not the job's own: REASON_STATE_MISMATCH."""
-    uid: builtins.str
-    """If set and not the job's uid: REASON_STATE_MISMATCH."""
+    identity: builtins.str
+    """From `OpenLoader`. If set, and the job was since deleted and made again: REASON_STATE_MISMATCH."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
         step: builtins.int = ...,
         history_hash: builtins.str = ...,
-        uid: builtins.str = ...,
+        identity: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["history_hash", b"history_hash", "job_id", b"job_id", "step", b"step", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["history_hash", b"history_hash", "identity", b"identity", "job_id", b"job_id", "step", b"step"]) -> None: ...
 
 global___Place = Place
 
@@ -768,11 +1631,14 @@ class OpenLoaderResponse(google.protobuf.message.Message):
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     PREFETCH_BYTES_FIELD_NUMBER: builtins.int
+    IS_AT_END_FIELD_NUMBER: builtins.int
     world_size: builtins.int
     revision: builtins.int
     """The cursor's revision, to send as `seen_revision`."""
     prefetch_bytes: builtins.int
     """The most bytes that are worth asking for ahead. More could churn the server's cache."""
+    is_at_end: builtins.bool
+    """Whether the job has no step left from there."""
     @property
     def place(self) -> global___Place: ...
     def __init__(
@@ -782,9 +1648,10 @@ class OpenLoaderResponse(google.protobuf.message.Message):
         world_size: builtins.int = ...,
         revision: builtins.int = ...,
         prefetch_bytes: builtins.int = ...,
+        is_at_end: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["place", b"place", "prefetch_bytes", b"prefetch_bytes", "revision", b"revision", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_at_end", b"is_at_end", "place", b"place", "prefetch_bytes", b"prefetch_bytes", "revision", b"revision", "world_size", b"world_size"]) -> None: ...
 
 global___OpenLoaderResponse = OpenLoaderResponse
 

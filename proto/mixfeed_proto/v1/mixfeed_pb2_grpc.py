@@ -74,6 +74,56 @@ class MixfeedStub(object):
                 request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.DeleteJobRequest.SerializeToString,
                 response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.DeleteJobResponse.FromString,
                 _registered_method=True)
+        self.EditJob = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/EditJob',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.EditJobRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.EditJobResponse.FromString,
+                _registered_method=True)
+        self.WithdrawEdit = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/WithdrawEdit',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.WithdrawEditRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.WithdrawEditResponse.FromString,
+                _registered_method=True)
+        self.ForkJob = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/ForkJob',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.ForkJobRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.Job.FromString,
+                _registered_method=True)
+        self.GetJobHistory = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/GetJobHistory',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobHistory.FromString,
+                _registered_method=True)
+        self.GetJobStatus = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/GetJobStatus',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.PlanJob = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/PlanJob',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.PlanJobRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobPlan.FromString,
+                _registered_method=True)
+        self.ExportJob = channel.unary_stream(
+                '/mixfeed.v1.Mixfeed/ExportJob',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.ExportJobResponse.FromString,
+                _registered_method=True)
+        self.ImportJob = channel.stream_unary(
+                '/mixfeed.v1.Mixfeed/ImportJob',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.ImportJobRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.Job.FromString,
+                _registered_method=True)
+        self.TraceBatch = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/TraceBatch',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.TraceBatchRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.TraceBatchResponse.FromString,
+                _registered_method=True)
+        self.FindSample = channel.unary_unary(
+                '/mixfeed.v1.Mixfeed/FindSample',
+                request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.FindSampleRequest.SerializeToString,
+                response_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.FindSampleResponse.FromString,
+                _registered_method=True)
         self.GetBatch = channel.unary_unary(
                 '/mixfeed.v1.Mixfeed/GetBatch',
                 request_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetBatchRequest.SerializeToString,
@@ -161,6 +211,76 @@ class MixfeedServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def EditJob(self, request, context):
+        """Changes the weights or the batch size from an unsealed step on. Repeating it succeeds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WithdrawEdit(self, request, context):
+        """Takes back the latest edit or stage at an unsealed step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkJob(self, request, context):
+        """Records a new job with a copy of another's history. The other does not change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJobHistory(self, request, context):
+        """Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJobStatus(self, request, context):
+        """Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PlanJob(self, request, context):
+        """Works out what a job, an edit or a spec would serve. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportJob(self, request, context):
+        """Returns a job and its datasets' records as one file, in pieces. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ImportJob(self, request_iterator, context):
+        """Records an exported job, and those of its datasets that are missing. Repeating it succeeds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TraceBatch(self, request, context):
+        """Says where each sample of a step comes from. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindSample(self, request, context):
+        """Says which steps hold a sample. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetBatch(self, request, context):
         """Returns one batch and, unless it peeks, seals its step. Never moves the cursor.
         """
@@ -239,6 +359,56 @@ def add_MixfeedServicer_to_server(servicer, server):
                     servicer.DeleteJob,
                     request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.DeleteJobRequest.FromString,
                     response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.DeleteJobResponse.SerializeToString,
+            ),
+            'EditJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.EditJob,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.EditJobRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.EditJobResponse.SerializeToString,
+            ),
+            'WithdrawEdit': grpc.unary_unary_rpc_method_handler(
+                    servicer.WithdrawEdit,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.WithdrawEditRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.WithdrawEditResponse.SerializeToString,
+            ),
+            'ForkJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkJob,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.ForkJobRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.Job.SerializeToString,
+            ),
+            'GetJobHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJobHistory,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobHistory.SerializeToString,
+            ),
+            'GetJobStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJobStatus,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobStatus.SerializeToString,
+            ),
+            'PlanJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanJob,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.PlanJobRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobPlan.SerializeToString,
+            ),
+            'ExportJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportJob,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.ExportJobResponse.SerializeToString,
+            ),
+            'ImportJob': grpc.stream_unary_rpc_method_handler(
+                    servicer.ImportJob,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.ImportJobRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.Job.SerializeToString,
+            ),
+            'TraceBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.TraceBatch,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.TraceBatchRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.TraceBatchResponse.SerializeToString,
+            ),
+            'FindSample': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindSample,
+                    request_deserializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.FindSampleRequest.FromString,
+                    response_serializer=mixfeed__proto_dot_v1_dot_mixfeed__pb2.FindSampleResponse.SerializeToString,
             ),
             'GetBatch': grpc.unary_unary_rpc_method_handler(
                     servicer.GetBatch,
@@ -482,6 +652,276 @@ class Mixfeed(object):
             '/mixfeed.v1.Mixfeed/DeleteJob',
             mixfeed__proto_dot_v1_dot_mixfeed__pb2.DeleteJobRequest.SerializeToString,
             mixfeed__proto_dot_v1_dot_mixfeed__pb2.DeleteJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EditJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/EditJob',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.EditJobRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.EditJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WithdrawEdit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/WithdrawEdit',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.WithdrawEditRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.WithdrawEditResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/ForkJob',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.ForkJobRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJobHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/GetJobHistory',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobHistory.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJobStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/GetJobStatus',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PlanJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/PlanJob',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.PlanJobRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.JobPlan.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/ExportJob',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.GetJobRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.ExportJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ImportJob(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/mixfeed.v1.Mixfeed/ImportJob',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.ImportJobRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TraceBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/TraceBatch',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.TraceBatchRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.TraceBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindSample(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mixfeed.v1.Mixfeed/FindSample',
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.FindSampleRequest.SerializeToString,
+            mixfeed__proto_dot_v1_dot_mixfeed__pb2.FindSampleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -76,6 +76,66 @@ class MixfeedStub:
     ]
     """Forgets a job, with its seal and its cursor."""
 
+    EditJob: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.EditJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.EditJobResponse,
+    ]
+    """Changes the weights or the batch size from an unsealed step on. Repeating it succeeds."""
+
+    WithdrawEdit: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.WithdrawEditRequest,
+        mixfeed_proto.v1.mixfeed_pb2.WithdrawEditResponse,
+    ]
+    """Takes back the latest edit or stage at an unsealed step."""
+
+    ForkJob: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.ForkJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.Job,
+    ]
+    """Records a new job with a copy of another's history. The other does not change."""
+
+    GetJobHistory: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.JobHistory,
+    ]
+    """Changes nothing."""
+
+    GetJobStatus: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.JobStatus,
+    ]
+    """Changes nothing."""
+
+    PlanJob: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.PlanJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.JobPlan,
+    ]
+    """Works out what a job, an edit or a spec would serve. Changes nothing."""
+
+    ExportJob: grpc.UnaryStreamMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.ExportJobResponse,
+    ]
+    """Returns a job and its datasets' records as one file, in pieces. Changes nothing."""
+
+    ImportJob: grpc.StreamUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.ImportJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.Job,
+    ]
+    """Records an exported job, and those of its datasets that are missing. Repeating it succeeds."""
+
+    TraceBatch: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.TraceBatchRequest,
+        mixfeed_proto.v1.mixfeed_pb2.TraceBatchResponse,
+    ]
+    """Says where each sample of a step comes from. Changes nothing."""
+
+    FindSample: grpc.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.FindSampleRequest,
+        mixfeed_proto.v1.mixfeed_pb2.FindSampleResponse,
+    ]
+    """Says which steps hold a sample. Changes nothing."""
+
     GetBatch: grpc.UnaryUnaryMultiCallable[
         mixfeed_proto.v1.mixfeed_pb2.GetBatchRequest,
         mixfeed_proto.v1.mixfeed_pb2.Batch,
@@ -158,6 +218,66 @@ class MixfeedAsyncStub:
         mixfeed_proto.v1.mixfeed_pb2.DeleteJobResponse,
     ]
     """Forgets a job, with its seal and its cursor."""
+
+    EditJob: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.EditJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.EditJobResponse,
+    ]
+    """Changes the weights or the batch size from an unsealed step on. Repeating it succeeds."""
+
+    WithdrawEdit: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.WithdrawEditRequest,
+        mixfeed_proto.v1.mixfeed_pb2.WithdrawEditResponse,
+    ]
+    """Takes back the latest edit or stage at an unsealed step."""
+
+    ForkJob: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.ForkJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.Job,
+    ]
+    """Records a new job with a copy of another's history. The other does not change."""
+
+    GetJobHistory: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.JobHistory,
+    ]
+    """Changes nothing."""
+
+    GetJobStatus: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.JobStatus,
+    ]
+    """Changes nothing."""
+
+    PlanJob: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.PlanJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.JobPlan,
+    ]
+    """Works out what a job, an edit or a spec would serve. Changes nothing."""
+
+    ExportJob: grpc.aio.UnaryStreamMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.ExportJobResponse,
+    ]
+    """Returns a job and its datasets' records as one file, in pieces. Changes nothing."""
+
+    ImportJob: grpc.aio.StreamUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.ImportJobRequest,
+        mixfeed_proto.v1.mixfeed_pb2.Job,
+    ]
+    """Records an exported job, and those of its datasets that are missing. Repeating it succeeds."""
+
+    TraceBatch: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.TraceBatchRequest,
+        mixfeed_proto.v1.mixfeed_pb2.TraceBatchResponse,
+    ]
+    """Says where each sample of a step comes from. Changes nothing."""
+
+    FindSample: grpc.aio.UnaryUnaryMultiCallable[
+        mixfeed_proto.v1.mixfeed_pb2.FindSampleRequest,
+        mixfeed_proto.v1.mixfeed_pb2.FindSampleResponse,
+    ]
+    """Says which steps hold a sample. Changes nothing."""
 
     GetBatch: grpc.aio.UnaryUnaryMultiCallable[
         mixfeed_proto.v1.mixfeed_pb2.GetBatchRequest,
@@ -257,6 +377,86 @@ class MixfeedServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.DeleteJobResponse, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.DeleteJobResponse]]:
         """Forgets a job, with its seal and its cursor."""
+
+    @abc.abstractmethod
+    def EditJob(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.EditJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.EditJobResponse, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.EditJobResponse]]:
+        """Changes the weights or the batch size from an unsealed step on. Repeating it succeeds."""
+
+    @abc.abstractmethod
+    def WithdrawEdit(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.WithdrawEditRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.WithdrawEditResponse, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.WithdrawEditResponse]]:
+        """Takes back the latest edit or stage at an unsealed step."""
+
+    @abc.abstractmethod
+    def ForkJob(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.ForkJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.Job, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.Job]]:
+        """Records a new job with a copy of another's history. The other does not change."""
+
+    @abc.abstractmethod
+    def GetJobHistory(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.JobHistory, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.JobHistory]]:
+        """Changes nothing."""
+
+    @abc.abstractmethod
+    def GetJobStatus(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.JobStatus, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.JobStatus]]:
+        """Changes nothing."""
+
+    @abc.abstractmethod
+    def PlanJob(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.PlanJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.JobPlan, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.JobPlan]]:
+        """Works out what a job, an edit or a spec would serve. Changes nothing."""
+
+    @abc.abstractmethod
+    def ExportJob(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mixfeed_proto.v1.mixfeed_pb2.ExportJobResponse], collections.abc.AsyncIterator[mixfeed_proto.v1.mixfeed_pb2.ExportJobResponse]]:
+        """Returns a job and its datasets' records as one file, in pieces. Changes nothing."""
+
+    @abc.abstractmethod
+    def ImportJob(
+        self,
+        request_iterator: _MaybeAsyncIterator[mixfeed_proto.v1.mixfeed_pb2.ImportJobRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.Job, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.Job]]:
+        """Records an exported job, and those of its datasets that are missing. Repeating it succeeds."""
+
+    @abc.abstractmethod
+    def TraceBatch(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.TraceBatchRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.TraceBatchResponse, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.TraceBatchResponse]]:
+        """Says where each sample of a step comes from. Changes nothing."""
+
+    @abc.abstractmethod
+    def FindSample(
+        self,
+        request: mixfeed_proto.v1.mixfeed_pb2.FindSampleRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.FindSampleResponse, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.FindSampleResponse]]:
+        """Says which steps hold a sample. Changes nothing."""
 
     @abc.abstractmethod
     def GetBatch(

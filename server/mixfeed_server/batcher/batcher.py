@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeGuard, get_args
+from typing import Any, Self, TypeGuard
 
 from mixfeed import checks
 from mixfeed.checks import Weight
@@ -12,9 +12,8 @@ from mixfeed_server import mix
 from mixfeed_server.batcher import state
 from mixfeed_server.batcher.registry import Registry
 from mixfeed_server.batcher.sources import Lengths, Sources, empty_dataset_error
-from mixfeed_server.batcher.stream import EndOfStream, OnExhausted, Place, Stream
-
-_POLICIES: tuple[OnExhausted, ...] = get_args(OnExhausted)
+from mixfeed_server.batcher.stream import EndOfStream, Place, Stream
+from mixfeed_server.mix import OnExhausted
 
 
 class DataBatcher:
@@ -176,11 +175,11 @@ def _check_policies(
     on_exhausted: object, weights: Mapping[str, int]
 ) -> OnExhausted | dict[str, OnExhausted]:
     if not isinstance(on_exhausted, Mapping):
-        return checks.choice("on_exhausted", on_exhausted, _POLICIES)
+        return checks.choice("on_exhausted", on_exhausted, mix.POLICIES)
     for name in on_exhausted.keys() - weights.keys():
         hint = checks.suggestion(name, weights, "The mix has")
         raise InvalidArgument(f"on_exhausted names {checks.show(name)}, not in the mix. {hint}")
     return {
-        name: checks.choice(f"on_exhausted[{name!r}]", policy, _POLICIES)
+        name: checks.choice(f"on_exhausted[{name!r}]", policy, mix.POLICIES)
         for name, policy in on_exhausted.items()
     }

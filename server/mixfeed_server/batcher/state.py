@@ -7,8 +7,8 @@ import msgspec
 from mixfeed import checks
 from mixfeed.errors import StateMismatch
 from mixfeed_server.batcher.sources import Lengths
-from mixfeed_server.batcher.stream import OnExhausted, Place
-from mixfeed_server.mix import Schedule, differences
+from mixfeed_server.batcher.stream import Place
+from mixfeed_server.mix import OnExhausted, Schedule, differences
 from mixfeed_server.order import MAX_POSITION
 from mixfeed_server.order.exact import ExactPhase
 from mixfeed_server.order.phases import Phase

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from mixfeed.errors import EndOfJob
 from mixfeed_server.batcher.sources import RanOut, Sources
+from mixfeed_server.mix import OnExhausted
 from mixfeed_server.order.phases import Phase, first_overdraw
 from mixfeed_server.order.weights import whole_weights
-
-OnExhausted = Literal["repeat", "stop", "drop"]
 
 _PLAN_SIZE = 4096  # positions planned at once, since a NumPy call costs the same for one
 _NO_LIMIT = np.iinfo(np.int64).max

@@ -2,9 +2,10 @@
 
 Both are listed in one space of the store, so "a dataset in use cannot be removed" holds across
 servers: a job is entered only if its datasets are still there, and a dataset is removed only if
-no job was entered since its users were looked up.
+no job took on datasets since its users were looked up.
 """
 
+import uuid
 from collections.abc import Callable, Collection, Mapping
 
 import msgspec
@@ -13,7 +14,7 @@ from mixfeed import checks
 from mixfeed.errors import AlreadyExists, DatasetChanged, DatasetInUse, NotFound
 from mixfeed_server.datasets.description import Dataset, Files, describe
 from mixfeed_server.mix import differences
-from mixfeed_server.store.interface import Store
+from mixfeed_server.store.interface import Store, Values
 from mixfeed_server.store.values import Value, decode, encode
 
 _SPACE, _TOKENIZERS, _BLOCKS = "catalog", "tokenizers", "blocks/"
@@ -40,6 +41,13 @@ class Catalog:
         values = self._store.read(_SPACE, [_DATASET + name for name in names])
         return {name: self._dataset(name, raw) for name, raw in zip(names, values, strict=True)}
 
+    def dataset_uids(self, names: Collection[str]) -> dict[str, str | None]:
+        values = self._store.read(_SPACE, [_DATASET + name for name in names]) if names else []
+        return {
+            name: self._dataset(name, raw).uid if raw else None
+            for name, raw in zip(names, values, strict=True)
+        }
+
     def all_datasets(self) -> list[Dataset]:
         return [self._dataset(name, raw) for name, raw in self._read_all(_DATASET).items()]
 
@@ -63,7 +71,7 @@ class Catalog:
             if raw and raw_files:
                 old_files = decode(raw_files, Files, f"dataset {name!r}")
                 if self._dataset(name, raw).fingerprint != dataset.fingerprint:
-                    raise _other_contents(name, old_files, files)
+                    raise other_contents(name, old_files, files)
                 new_files = move(old_files)
                 new_dataset = describe(name, new_files)
                 if new_files == old_files:
@@ -134,19 +142,18 @@ class Catalog:
 
     def enter_job(self, job_id: str, uid: str, fingerprints: Mapping[str, str]) -> bool:
         """Return False if the name is taken, or if a dataset is no longer the one expected."""
-        keys = [_DATASET + name for name in fingerprints]
-        values = self._store.read(_SPACE, keys)
-        for (name, fingerprint), raw in zip(fingerprints.items(), values, strict=True):
-            if raw is None or self._dataset(name, raw).fingerprint != fingerprint:
-                return False
-        return self._store.swap(
-            _SPACE,
-            {_JOB + job_id: None, **dict(zip(keys, values, strict=True))},
-            {
-                _JOB + job_id: encode(_JobEntry(uid=uid)),
-                _USES + job_id: encode(_Uses(datasets=tuple(fingerprints))),
-                _LAST_ENTRY: encode(_JobEntry(uid=uid)),
-            },
+        entry = {_JOB + job_id: encode(_JobEntry(uid=uid))}
+        return self._use(job_id, (), fingerprints, dict.fromkeys(entry), entry)
+
+    def add_uses(self, job_id: str, uid: str, fingerprints: Mapping[str, str]) -> bool:
+        """Hold more datasets in place. Return False if one of them, or the job, has changed."""
+        keys = [_JOB + job_id, _USES + job_id]
+        entry, uses = self._store.read(_SPACE, keys)
+        if not (entry and uses) or decode(entry, _JobEntry, f"job {job_id!r}").uid != uid:
+            raise NotFound(f"Job {job_id!r} was deleted meanwhile.")
+        used = decode(uses, _Uses, f"job {job_id!r}").datasets
+        return self._use(
+            job_id, used, fingerprints, dict(zip(keys, (entry, uses), strict=True)), {}
         )
 
     def remove_job(self, job_id: str, uid: str) -> bool:
@@ -156,6 +163,29 @@ class Catalog:
         if raw is None or decode(raw, _JobEntry, f"job {job_id!r}").uid != uid:
             return False
         return self._store.swap(_SPACE, {key: raw}, {key: None, _USES + job_id: None})
+
+    def _use(
+        self,
+        job_id: str,
+        used: Collection[str],
+        fingerprints: Mapping[str, str],
+        expected: Values,
+        changes: Values,
+    ) -> bool:
+        keys = [_DATASET + name for name in fingerprints]
+        values = self._store.read(_SPACE, keys)
+        for (name, fingerprint), raw in zip(fingerprints.items(), values, strict=True):
+            if raw is None or self._dataset(name, raw).fingerprint != fingerprint:
+                return False
+        return self._store.swap(
+            _SPACE,
+            {**expected, **dict(zip(keys, values, strict=True))},
+            {
+                **changes,
+                _USES + job_id: encode(_Uses(datasets=tuple(sorted({*used, *fingerprints})))),
+                _LAST_ENTRY: encode(_JobEntry(uid=uuid.uuid4().hex)),
+            },
+        )
 
     def _dataset(self, name: str, raw: bytes | None) -> Dataset:
         if raw is None:
@@ -184,7 +214,7 @@ class Catalog:
         return {name: raw for name, raw in zip(names, values, strict=True) if raw}
 
 
-def _other_contents(name: str, old: Files, new: Files) -> AlreadyExists:
+def other_contents(name: str, old: Files, new: Files) -> AlreadyExists:
     def summary(files: Files) -> dict[str, object]:
         return {
             **msgspec.structs.asdict(files.options),

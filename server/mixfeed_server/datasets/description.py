@@ -124,6 +124,7 @@ class Files(Value, frozen=True):
 
 class Dataset(Value, frozen=True):
     name: str
+    uid: str  # that of its Files
     kind: Literal["records", "tokens"]
     size: int
     dtype: str  # empty for records
@@ -149,6 +150,7 @@ def describe(name: str, described: Files) -> Dataset:
     ]
     return Dataset(
         name=name,
+        uid=described.uid,
         kind="tokens" if filled[0].dtype else "records",
         size=sum(file.size for file in files),
         dtype=common_dtype(file.dtype for file in filled) if filled[0].dtype else "",

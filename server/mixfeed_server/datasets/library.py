@@ -1,15 +1,22 @@
 """Registers datasets and hands out their readers, which all jobs share."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from mixfeed import checks
-from mixfeed.errors import BadData, InvalidArgument, ReadFailed, StateMismatch, Unavailable
+from mixfeed.errors import (
+    BadData,
+    InvalidArgument,
+    NotFound,
+    ReadFailed,
+    StateMismatch,
+    Unavailable,
+)
 from mixfeed_server.datasets import tokenizers
-from mixfeed_server.datasets.catalog import Catalog
+from mixfeed_server.datasets.catalog import Catalog, other_contents
 from mixfeed_server.datasets.description import Dataset, Files, Tokenizer, describe
 from mixfeed_server.datasets.origins import Origins
 from mixfeed_server.datasets.reading.cache import Cache
@@ -67,6 +74,27 @@ class Library:
         self.forget_reader(name, dataset.fingerprint)
         return dataset, files
 
+    def check_restorable(self, name: str, files: Files) -> None:
+        """Check an exported dataset against the registered one, or else against the disk."""
+        if (present := self.catalog.files_if_any(name)) is None:
+            for file in files.files:
+                self._roots.resolve(file.path)
+            if not self._roots.exists(path := files.files[0].path):
+                raise NotFound(
+                    f"Dataset {name!r} was exported with {path!r}, which is not there. If the data "
+                    "has moved, give relocate its old and new folders."
+                )
+        elif describe(name, present).fingerprint != describe(name, files).fingerprint:
+            raise other_contents(name, present, files)
+        else:
+            Move(name, present, self._supplies.originals, lambda done, total: None).apply(files)
+
+    def restore(self, name: str, files: Files, first_digests: Mapping[str, str]) -> None:
+        """Record an exported dataset. One that is registered keeps its paths."""
+        files = replace(files, uid=uuid.uuid4().hex)
+        self.catalog.add_dataset(describe(name, files), files, lambda present: present)
+        self.catalog.restore_first_digests(name, first_digests)
+
     def reader(self, name: str, fingerprint: str) -> Reader:
         if reader := self._readers.get((name, fingerprint)):
             return reader
@@ -91,6 +119,15 @@ class Library:
         """Look the dataset's paths up again next time, in case its files have moved."""
         self._readers.discard((name, fingerprint))
         self._origins.discard((name, fingerprint))
+
+    def forget_replaced_readers(self, fingerprints: Mapping[str, str]) -> None:
+        """While no job used it, another server may have removed a dataset and added other files
+        that a sampled digest does not tell from the old."""
+        readers = {name: self._readers.get((name, each)) for name, each in fingerprints.items()}
+        uids = {name: reader.uid for name, reader in readers.items() if reader}
+        for name, uid in self.catalog.dataset_uids(uids).items():
+            if uid != uids[name]:
+                self.forget_reader(name, fingerprints[name])
 
     def _tokenizer(
         self, options: Options, old: Files | None, working_directory: str

@@ -40,6 +40,8 @@ class StoredCursor(Value, frozen=True):
     """By rank: the revision at which its reporter joined."""
     reports: dict[int, int] = field(default_factory=dict)
     """By rank: its next step. A rank with none is at `step`."""
+    trail: tuple[tuple[float, int], ...] = ()
+    """Recent times, each with the step at which the cursor then was."""
 
 
 class Cursor:

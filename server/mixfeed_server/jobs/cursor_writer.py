@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from mixfeed_server.jobs.cursor import Answer, Cursor, StoredCursor
+from mixfeed_server.jobs.pace import with_trail
 from mixfeed_server.jobs.stored import CURSOR, JobSpace
 
 Change = Callable[[Cursor], Answer]
@@ -53,6 +54,6 @@ class CursorWriter:
             before, raw = self._space.read(CURSOR, StoredCursor)
             cursor = Cursor(before)
             answers = [change(cursor) for change in changes]
-            after = cursor.stored()
+            after = with_trail(before, cursor.stored(), time.time())
             if after == before or self._space.swap(CURSOR, raw, {CURSOR: after}):
                 return answers

@@ -1,23 +1,17 @@
-"""Creates, finds and deletes jobs, and keeps the open ones in step with the store."""
+"""Finds and deletes jobs, and keeps the open ones in step with the store."""
 
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mixfeed import checks
-from mixfeed.errors import AlreadyExists, MixfeedError, NotFound, StateMismatch, Unavailable
-from mixfeed_server import mix
+from mixfeed.errors import InvalidArgument, MixfeedError, NotFound, StateMismatch, Unavailable
 from mixfeed_server.datasets.library import Library
-from mixfeed_server.jobs import spec as specs
-from mixfeed_server.jobs.cursor import StoredCursor
 from mixfeed_server.jobs.job import Job
-from mixfeed_server.jobs.marks import as_marks
-from mixfeed_server.jobs.shuffling import make_recipe
-from mixfeed_server.jobs.stored import CURSOR, HEAD, RECIPE, Head, JobGone, JobSpace
+from mixfeed_server.jobs.stored import JobGone, JobSpace
 from mixfeed_server.lru import Lru
 from mixfeed_server.store.interface import Store
 
@@ -39,35 +33,14 @@ class _Slot:
 
 class Directory:
     def __init__(self, store: Store, library: Library) -> None:
-        self._store, self._library, self._catalog = store, library, library.catalog
+        self.store, self.library, self._catalog = store, library, library.catalog
         self._slots: Lru[str, _Slot] = Lru(_MOST_OPEN)
-
-    def create(self, job_id: str, request: specs.Request, world_size: int | None = None) -> Job:
-        checks.name("job_id", job_id)
-        names = specs.dataset_names(request)
-        while True:
-            datasets = self._catalog.datasets(names)
-            spec = specs.make_spec(request, datasets)
-            specs.check_world_size(job_id, spec, 1 if world_size is None else world_size)
-            if self._catalog.job_uid(job_id):
-                break
-            if self._enter(job_id, make_recipe(spec, datasets, self._library), world_size):
-                break
-        job = self.fresh(job_id)
-        if difference := specs.spec_differences(job.recipe.spec, spec):
-            raise AlreadyExists(
-                f"Job {job_id!r} exists with another spec: {difference}. "
-                "Choose a new name, or delete the old job first."
-            )
-        if world_size is not None:
-            job.set_world_size(job.check_rank(0, world_size))
-        return job
 
     def delete(self, job_id: str, uid: str = "") -> None:
         """With a uid, succeed also if that job is already gone."""
         uid = uid or self._uid(job_id)
         if self._catalog.remove_job(job_id, uid):
-            JobSpace(self._store, job_id, uid).drop()
+            JobSpace(self.store, job_id, uid).drop()
         self._slots.discard(job_id)
 
     def job_ids(self) -> list[str]:
@@ -81,10 +54,15 @@ class Directory:
 
     def with_job(self, job_id: str, action: Callable[[Job], _Result]) -> _Result:
         """Act on the cached job, and once more on a fresh one if that proves out of date."""
+        job = self._cached(job_id)
         try:
-            return action(self._cached(job_id))
+            return action(job)
         except (JobGone, StateMismatch):
-            return action(self.fresh(job_id))
+            pass
+        except InvalidArgument:  # another server may have changed the batch size
+            if job.store_is_down:
+                raise
+        return action(self.fresh(job_id))
 
     def _cached(self, job_id: str) -> Job:
         """Return a job that is at most a second old, or any age while the store is down."""
@@ -115,10 +93,10 @@ class Directory:
         try:
             uid = self._uid(job_id)
             if slot.job and slot.job.uid == uid:
-                slot.job.reread_head()
+                slot.job.reread()
             else:
                 slot.job = None
-                slot.job = Job(JobSpace(self._store, job_id, uid), self._library)
+                slot.job = Job(JobSpace(self.store, job_id, uid), self.library)
         except Unavailable:
             slot.checked_at = time.monotonic()
             if slot.job:
@@ -136,18 +114,3 @@ class Directory:
             hint = checks.suggestion(job_id, self._catalog.job_ids(), "Jobs")
             raise NotFound(f"There is no job {job_id!r}. {hint}")
         return uid
-
-    def _enter(self, job_id: str, recipe: specs.Recipe, world_size: int | None) -> bool:
-        """Fill a new space, then name it in the catalog: no one ever sees half a job."""
-        spec, space = recipe.spec, JobSpace(self._store, job_id, uuid.uuid4().hex)
-        if world_size:
-            specs.check_batch_bytes(recipe.sample_bytes() * spec.global_batch_size // world_size)
-        phase = mix.first_phase(spec.schedule, spec.weights, spec.seed).advance(spec.offset)
-        head = Head(uid=space.uid, world_size=world_size or 1)
-        marks = as_marks(phase) if phase.start else {}
-        space.swap(HEAD, None, {RECIPE: recipe, HEAD: head, CURSOR: StoredCursor(), **marks})
-        fingerprints = {each.name: each.fingerprint for each in recipe.datasets}
-        if self._catalog.enter_job(job_id, space.uid, fingerprints):
-            return True
-        space.drop()
-        return False

@@ -1,6 +1,6 @@
 """Reads the samples that a plan names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,7 +10,8 @@ from mixfeed_server.datasets.library import Library
 from mixfeed_server.datasets.reading.grouping import read_by_group, slots_by_group
 from mixfeed_server.datasets.reading.reader import Reader
 from mixfeed_server.jobs.planner import Plan
-from mixfeed_server.jobs.spec import Recipe, check_batch_bytes
+from mixfeed_server.jobs.recipe import Ingredient, Spec
+from mixfeed_server.jobs.sizes import check_batch_bytes
 from mixfeed_server.order.hashing import Ints
 
 _Result = TypeVar("_Result")
@@ -25,21 +26,19 @@ class Samples(NamedTuple):
 
 
 class Gatherer:
-    def __init__(self, recipe: Recipe, library: Library) -> None:
-        self._recipe, self._library = recipe, library
-        self.dtype = recipe.dtype()
-        spec = recipe.spec
-        self._width = (spec.seq_len or 0) + spec.overlap
-        self._token_type = np.dtype(self.dtype or "u1").newbyteorder("<")
+    def __init__(self, spec: Spec, datasets: Sequence[Ingredient], library: Library) -> None:
+        self._datasets, self._library = datasets, library
+        self._stride = spec.seq_len or 0
+        self._width = self._stride + spec.overlap
 
-    def gather(self, plan: Plan) -> list[Samples]:
+    def gather(self, plan: Plan, dtype: str) -> list[Samples]:
         """Return the samples of each of the plan's steps."""
-        return self._tokens(plan) if self.dtype else self._records(plan)
+        return self._tokens(plan, dtype) if dtype else self._records(plan)
 
-    def _tokens(self, plan: Plan) -> list[Samples]:
+    def _tokens(self, plan: Plan, dtype: str) -> list[Samples]:
         steps, batch_size = plan.indices.shape
-        tokens = np.empty((steps * batch_size, self._width), self._token_type)
-        starts = plan.indices.ravel() * (self._recipe.spec.seq_len or 0)
+        tokens = np.empty((steps * batch_size, self._width), np.dtype(dtype).newbyteorder("<"))
+        starts = plan.indices.ravel() * self._stride
         marked = []
         for number, rows in slots_by_group(plan.datasets.ravel()):
             marked += self._read(number, Reader.read_windows, starts[rows], tokens, rows)
@@ -68,10 +67,7 @@ class Gatherer:
         ]
 
     def _read(self, number: int, read: Callable[..., _Result], *arguments: object) -> _Result:
-        name, fingerprint = (
-            self._recipe.datasets[number].name,
-            self._recipe.datasets[number].fingerprint,
-        )
+        name, fingerprint = self._datasets[number].name, self._datasets[number].fingerprint
         try:
             return read(self._library.reader(name, fingerprint), *arguments)
         except DatasetChanged:

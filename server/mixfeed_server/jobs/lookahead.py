@@ -1,5 +1,6 @@
 """Fetches what a job's loaders are about to need."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -7,18 +8,21 @@ import numpy as np
 from mixfeed.errors import MixfeedError
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs.planner import Plan
-from mixfeed_server.jobs.spec import Ingredient, Recipe
+from mixfeed_server.jobs.recipe import Ingredient, Spec
 from mixfeed_server.order.shuffle import Shuffler
 
 _MOST_BYTES_IN_ORDER = 2**27
 
 
 class Lookahead:
-    def __init__(self, recipe: Recipe, shuffler: Shuffler, library: Library) -> None:
-        self._recipe, self._shuffler, self._library = recipe, shuffler, library
+    def __init__(
+        self, spec: Spec, datasets: Sequence[Ingredient], shuffler: Shuffler, library: Library
+    ) -> None:
+        self._spec, self._datasets = spec, datasets
+        self._shuffler, self._library = shuffler, library
         # By dataset: the draws for which all that is needed has been asked for.
-        self._firsts = np.zeros(len(recipe.datasets), np.int64)
-        self._stops = np.zeros(len(recipe.datasets), np.int64)
+        self._firsts = np.zeros(len(datasets), np.int64)
+        self._stops = np.zeros(len(datasets), np.int64)
 
     def prepare(self, plan: Plan) -> None:
         """Ranks may race here. The worst that comes of it is a request too many or too few."""
@@ -32,7 +36,7 @@ class Lookahead:
                     self._fetch(number, draw)
 
     def _fetch(self, number: int, draw: int) -> None:
-        dataset, spec = self._recipe.datasets[number], self._recipe.spec
+        dataset, spec = self._datasets[number], self._spec
         reader = self._library.reader(dataset.name, dataset.fingerprint)
         covered, wanted = range(np.iinfo(np.int64).max), list[range]()
         if dataset.shuffle == "none" and reader.needs_blocks:
@@ -51,7 +55,7 @@ class Lookahead:
             reader.fetch_ahead(samples.start * step, (samples.stop - 1) * step + 1)
 
     def _in_order(self, dataset: Ingredient, draw: int) -> tuple[range, list[range]]:
-        share = self._library.cache_capacity // 4 // len(self._recipe.datasets)
+        share = self._library.cache_capacity // 4 // len(self._datasets)
         count = max(2, min(share, _MOST_BYTES_IN_ORDER) // dataset.sample_bytes)
         index = draw % dataset.samples
         wanted = [range(index, index + count), range(max(0, index + count - dataset.samples))]

@@ -1,75 +1,82 @@
-"""Saved draw counts of a stochastic job, so that resuming scans only from the last mark."""
+"""Saved draw counts along a job's stream, so that reaching a position walks only from the last.
+
+A mark's key holds the hash of all that decided it. So no edit can make a mark wrong, only unused,
+and forks can take their parent's.
+"""
 
 import threading
+from bisect import bisect_right, insort
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
 
-from mixfeed.errors import InvalidArgument, Unavailable
+from mixfeed.errors import Unavailable
 from mixfeed_server.jobs.stored import MARK, JobSpace
-from mixfeed_server.lru import Lru
-from mixfeed_server.order.phases import Phase
-from mixfeed_server.order.stochastic import MAX_SCAN
+from mixfeed_server.order import ENDLESS
 from mixfeed_server.store.values import Value
-
-SPACING = 2**22  # positions; a scan this long takes some tens of milliseconds
-
-_MOST_UNSAVED = 16
 
 
 class Mark(Value, frozen=True):
-    draws: dict[str, int]
-
-
-def as_marks(*phases: Phase) -> dict[str, Value]:
-    return {f"{MARK}{phase.start}": Mark(draws=dict(phase.draws)) for phase in phases}
+    phase_start: int
+    draws: dict[str, int]  # before phase_start
+    debts: dict[str, int]
+    dropped: tuple[str, ...]
 
 
 class Marks:
-    def __init__(self, space: JobSpace, first: Phase) -> None:
-        self._space, self._first = space, first
-        self._recent: Lru[int, Phase] = Lru(16)
-        self._unsaved: Lru[int, Phase] = Lru(_MOST_UNSAVED)
-        self._scanning = threading.Lock()
+    def __init__(self, space: JobSpace | None = None) -> None:
+        """The space's marks are found here. New ones stay in memory until they are `saved`."""
+        self._space = space
+        self._lock = threading.Lock()
+        self._positions: list[int] = []
+        self._keys: set[str] = set()
+        self._unsaved: dict[str, Mark] = {}
 
-    def phase_at(self, position: int) -> Phase:
-        mark = position - position % SPACING
-        if (phase := self._nearest_recent(position)).start < mark:
-            # One long scan at a time, and a retry finds the result of the first try.
-            with self._scanning:
-                phase = self._reach(mark, position)
-        return self._recent.put(position, phase.advance(position))
+    def refresh(self) -> None:
+        """Learn of marks that other servers made. A mark only saves time, so this cannot fail."""
+        with suppress(Unavailable):
+            keys = self._space.keys(MARK) if self._space else []
+            with self._lock:
+                self._keys.update(keys)
+                self._positions = sorted(set(map(_position, self._keys)))
 
-    def unsaved(self, sealed_position: int) -> list[Phase]:
-        """Return new marks that the seal covers. One above it could be outdated by an edit."""
-        return [phase for phase in self._unsaved.values() if phase.start <= sealed_position]
+    def add(self, position: int, stream_hash: str, make: Callable[[], Mark]) -> None:
+        with self._lock:
+            if (key := _key(position, stream_hash)) not in self._keys:
+                self._keys.add(key)
+                self._unsaved[key] = make()
+                insort(self._positions, position)
 
-    def saved(self, phases: list[Phase]) -> None:
-        for phase in phases:
-            self._unsaved.discard(phase.start)
+    def latest(
+        self, after: int, last: int, hash_at: Callable[[int], str]
+    ) -> tuple[int, Mark] | None:
+        """Return the last mark in (after, last] that belongs to the stream with these hashes."""
+        with self._lock:
+            positions = self._positions
+            positions = positions[bisect_right(positions, after) : bisect_right(positions, last)]
+        for position in reversed(positions):
+            if (key := _key(position, hash_at(position))) in self._keys:
+                mark = self._unsaved.get(key) or self._stored(key)
+                return (position, mark) if mark else None
+        return None
 
-    def _nearest_recent(self, position: int) -> Phase:
-        earlier = [phase for phase in self._recent.values() if phase.start <= position]
-        return max(earlier, key=lambda phase: phase.start, default=self._first)
+    def unsaved(self, last: int = ENDLESS) -> dict[str, Mark]:
+        with self._lock:
+            return {key: mark for key, mark in self._unsaved.items() if _position(key) <= last}
 
-    def _reach(self, mark: int, position: int) -> Phase:
-        phase = self._nearest_recent(position)
-        # Near at hand, a stored mark only saves time: sealed steps outlast the store.
-        with suppress(*[Unavailable] if position - phase.start <= MAX_SCAN else []):
-            phase = self._stored_after(phase, position)
-        if position - phase.start > MAX_SCAN:
-            raise InvalidArgument(
-                f"That step of job {self._space.job_id!r} is {position - phase.start:,} samples "
-                f"past any that was served. The stochastic schedule must hash its way there, and "
-                f"goes at most {MAX_SCAN:,} at once. The exact schedule has no such limit."
-            )
-        if phase.start < mark:
-            phase = self._recent.put(mark, self._unsaved.put(mark, phase.advance(mark)))
-        return phase
+    def saved(self, keys: Iterable[str]) -> None:
+        with self._lock:
+            for key in keys:
+                self._unsaved.pop(key, None)
 
-    def _stored_after(self, phase: Phase, position: int) -> Phase:
-        starts = (int(key.removeprefix(MARK)) for key in self._space.keys(MARK))
-        start = max((start for start in starts if start <= position), default=0)
-        if start <= phase.start:
-            return phase
-        mark, _ = self._space.read(f"{MARK}{start}", Mark)
-        return replace(self._first, start=start, draws=mark.draws)
+    def _stored(self, key: str) -> Mark | None:
+        with suppress(Unavailable):  # sealed steps outlast the store
+            return self._space.read_all([key], Mark).get(key) if self._space else None
+        return None
+
+
+def _key(position: int, stream_hash: str) -> str:
+    return f"{MARK}{position}/{stream_hash}"
+
+
+def _position(key: str) -> int:
+    return int(key.split("/")[1])

@@ -1,17 +1,17 @@
 """Says which sample stands at each position of a job, many steps at a time for all its ranks."""
 
 import threading
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from mixfeed_server.jobs.spec import Ingredient, Recipe
+from mixfeed_server.jobs.course import Course
+from mixfeed_server.jobs.recipe import Ingredient
+from mixfeed_server.jobs.stream import Stream
 from mixfeed_server.lru import Lru
 from mixfeed_server.order.hashing import Ints
-from mixfeed_server.order.phases import Phase
 from mixfeed_server.order.shuffle import Blocks, Shuffle, Shuffler
-from mixfeed_server.order.slicing import Slicing
+from mixfeed_server.order.slicing import share
 
 # Planning takes some hundreds of NumPy calls, whether for one position or for thousands.
 _POSITIONS_PER_PLAN = 8192
@@ -24,32 +24,43 @@ class Plan(NamedTuple):
     draws: Ints
     epochs: Ints
     indices: Ints
+    is_padding: Ints
 
 
 class Planner:
-    def __init__(self, recipe: Recipe, phase_at: Callable[[int], Phase]) -> None:
-        self.slicing = Slicing(recipe.spec.offset, recipe.spec.global_batch_size)
-        self._phase_at = phase_at
-        self.shuffler = Shuffler(recipe.spec.seed, [_shuffle(each) for each in recipe.datasets])
-        self._steps_per_plan = max(1, _POSITIONS_PER_PLAN // self.slicing.global_batch_size)
-        self._plans: Lru[int, Plan] = Lru(4 if self._steps_per_plan == 1 else 16)
-        self._locks = [threading.Lock() for _ in range(8)]
+    def __init__(self, course: Course, stream: Stream) -> None:
+        self._course, self._stream = course, stream
+        self.shuffler = Shuffler(course.spec.seed, list(map(_shuffle, course.datasets())))
+        is_wide = max(course.global_batch_sizes_from(0)) > _POSITIONS_PER_PLAN
+        self._plans: Lru[int, Plan] = Lru(4 if is_wide else 16)
+        self._locks = [threading.Lock() for _ in range(7)]
 
     def plan(self, steps: range, rank: int, world_size: int) -> Plan:
         """Return a rank's samples for the first of the steps, and for as many more as come free."""
-        number, row = divmod(steps.start, self._steps_per_plan)
-        with self._locks[number % len(self._locks)]:
-            plan = self._plans.get(number) or self._plans.put(number, self._make(number))
-        share = self.slicing.share(rank, world_size)
-        return Plan(*(array[row : row + len(steps), share] for array in plan))
+        steady, size = self._course.steady(steps.start), self._course.global_batch_size(steps.start)
+        count = max(1, _POSITIONS_PER_PLAN // size)
+        row = (steps.start - steady.start) % count
+        first = steps.start - row
+        with self._locks[first // count % len(self._locks)]:
+            plan = self._plans.get(first) or self._plans.put(
+                first, self._make(range(first, min(first + count, steady.stop)), size)
+            )
+        columns = share(size, rank, world_size)
+        return Plan(*(array[row : row + len(steps), columns] for array in plan))
 
-    def _make(self, number: int) -> Plan:
-        first_step = number * self._steps_per_plan
-        start = self.slicing.first_position(first_step)
-        positions = range(start, self.slicing.first_position(first_step + self._steps_per_plan))
-        datasets, draws = self._phase_at(start).assign(positions)
-        arrays = (datasets, draws, *self.shuffler.locate(datasets, draws))
-        return Plan(*(array.reshape(self._steps_per_plan, -1) for array in arrays))
+    def _make(self, steps: range, size: int) -> Plan:
+        start = self._course.positions(steps.start).start
+        datasets, draws = self._stream.assign(range(start, start + len(steps) * size))
+        slots, in_last = np.arange(len(draws)), len(draws) % size
+        whole = len(draws) - in_last
+        if in_last:
+            # Copies of real samples are fit for any collate function.
+            padded = np.resize(slots[whole:], size if self._course.spec.last_batch == "pad" else 0)
+            slots = np.append(slots[:whole], padded)
+            datasets, draws = datasets[slots], draws[slots]
+        is_padding = slots != np.arange(len(slots))
+        arrays = (datasets, draws, *self.shuffler.locate(datasets, draws), is_padding)
+        return Plan(*(array.reshape(-1, size) for array in arrays))
 
 
 def _shuffle(dataset: Ingredient) -> Shuffle:

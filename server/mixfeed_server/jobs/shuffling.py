@@ -1,13 +1,14 @@
-"""Chooses how a new job shuffles each dataset. The cache's size matters here, and never again."""
+"""Chooses how a job shuffles each new dataset. The cache's size matters here, and never again."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from mixfeed_server.datasets.description import Dataset
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.datasets.reading.row_files import MOST_CACHE_FOR_A_RUN
-from mixfeed_server.jobs.spec import Ingredient, Recipe, Spec, count_samples
+from mixfeed_server.jobs.recipe import Ingredient, Spec
+from mixfeed_server.jobs.spec import count_samples
 from mixfeed_server.order.shuffle import ShuffleKind
 
 # Shares of the cache. One window is read while the next is fetched, and other jobs need room too.
@@ -16,11 +17,15 @@ _MOST_WINDOW_BYTES = 2**30  # a cold start waits for one window
 _BLOCKS_PER_WINDOW, _MOST_BLOCKS = 64, 2**17
 
 
-def make_recipe(spec: Spec, datasets: Mapping[str, Dataset], library: Library) -> Recipe:
+def make_ingredients(
+    spec: Spec, datasets: Mapping[str, Dataset], names: Collection[str], library: Library
+) -> tuple[Ingredient, ...]:
+    """Make those of the job's datasets that are named. All of them share the cache."""
     kinds = _kinds(spec, datasets, library.cache_capacity)
     share = library.cache_capacity / max(1, list(kinds.values()).count("blocks"))
+    library.forget_replaced_readers({name: datasets[name].fingerprint for name in names})
     ingredients = []
-    for name in spec.weights:
+    for name in sorted(names):
         dataset, samples = datasets[name], count_samples(spec, datasets[name])
         if spec.seq_len:
             sample_bytes = (spec.seq_len + spec.overlap) * np.dtype(dataset.dtype).itemsize
@@ -40,7 +45,7 @@ def make_recipe(spec: Spec, datasets: Mapping[str, Dataset], library: Library) -
                 blocks_per_window=per_window,
             )
         )
-    return Recipe(order_version=1, spec=spec, datasets=tuple(ingredients))
+    return tuple(ingredients)
 
 
 def _kinds(spec: Spec, datasets: Mapping[str, Dataset], capacity: int) -> dict[str, ShuffleKind]:

@@ -1,14 +1,15 @@
 """One job's space in the store. It is named by the job's uid, so that a job that is deleted and
 made again shares no key with its namesake."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from mixfeed.errors import NotFound
+from mixfeed_server.jobs.log import Entry
 from mixfeed_server.store.interface import Store
 from mixfeed_server.store.values import Value, decode, encode
 
-RECIPE, HEAD, CURSOR, MARK = "recipe", "head", "cursor", "mark/"
+RECIPE, HEAD, CURSOR, LOG, MARK = "recipe", "head", "cursor", "log/", "mark/"
 
 _Stored = TypeVar("_Stored", bound=Value)
 
@@ -17,8 +18,9 @@ class Head(Value, frozen=True):
     """What must change together. A step is handed out only under a seal that was read or raised
     along with the history, so no other server can give that step other contents."""
 
-    uid: str
-    edits: tuple[()] = ()  # this release makes none, and so must refuse a job that has any
+    identity: str  # what running loaders know the job by; unlike the uid, an import keeps it
+    log_length: int = 0
+    log_hash: str = ""
     seal: int = -1
     has_had_loader: bool = False
     world_size: int = 1
@@ -40,10 +42,20 @@ class JobSpace:
             raise JobGone(f"Job {self.job_id!r} is no longer in the store.")
         return decode(raw, kind, f"job {self.job_id!r}"), raw
 
+    def read_all(self, keys: Sequence[str], kind: type[_Stored]) -> dict[str, _Stored]:
+        """Return those of the keys that are there."""
+        values = zip(keys, self._store.read(self._space, keys), strict=True)
+        return {key: decode(raw, kind, f"job {self.job_id!r}") for key, raw in values if raw}
+
+    def read_log(self, numbers: range) -> list[Entry]:
+        any_entry: Any = Entry
+        return list(self.read_all([f"{LOG}{number}" for number in numbers], any_entry).values())
+
     def swap(self, key: str, expected: bytes | None, changes: Mapping[str, Value]) -> bytes | None:
-        """Return the new bytes of `key`, or None if it did not hold the expected ones."""
+        """Return the bytes that `key` now holds, or None if it did not hold the expected ones."""
         encoded = {name: encode(value) for name, value in changes.items()}
-        return encoded[key] if self._store.swap(self._space, {key: expected}, encoded) else None
+        is_done = self._store.swap(self._space, {key: expected}, encoded)
+        return encoded.get(key, expected) if is_done else None
 
     def keys(self, prefix: str) -> list[str]:
         return self._store.keys(self._space, prefix)

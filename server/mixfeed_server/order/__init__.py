@@ -12,3 +12,6 @@ ORDER_VERSION = 1
 
 # Leaves room in int64 for the last step's own positions.
 MAX_POSITION = 2**62
+
+# Stands for "never" among steps and positions.
+ENDLESS = 2**63 - 1

@@ -14,6 +14,7 @@ from typing import Self
 
 import numpy as np
 
+from mixfeed_server.order import ENDLESS
 from mixfeed_server.order.hashing import Ints
 from mixfeed_server.order.phases import Phase
 
@@ -50,6 +51,22 @@ class ExactPhase(Phase):
             counts[tree.left[nodes]] = went_left
             counts[tree.right[nodes]] = counts[nodes] - went_left
         return self._first_draws + periods * self._weights + counts[: len(self.names)]
+
+    def positions_of(self, datasets: Ints, draws: Ints) -> Ints:
+        tree, nodes = self._tree, datasets
+        periods, counts = np.divmod(draws - self._first_draws[nodes], self._weights[nodes])
+        for _ in tree.levels:
+            parents = tree.parent[nodes]
+            weight, left_weight = tree.weight[parents], tree.left_weight[parents]
+            carry, is_left = tree.carry[parents], tree.left[parents] == nodes
+            # The right side counts as the left does, with the opposite carry.
+            own_weight = np.where(is_left, left_weight, weight - left_weight)
+            carry = np.where(is_left, carry, weight - 1 - carry)
+            above = ((counts + 1) * weight - carry - 1) // np.maximum(own_weight, 1)
+            counts, nodes = np.where(nodes == parents, counts, above), parents
+        most = (ENDLESS - self.start) // tree.total - 1
+        positions = self.start + np.minimum(periods, most) * tree.total + counts
+        return np.where(periods > most, ENDLESS, positions)
 
     def advance(self, position: int) -> Self:
         return self
@@ -100,6 +117,14 @@ class _Tree:
         while len(nodes := nodes[nodes >= len(weights)]):
             self.levels.append(nodes)
             nodes = np.concatenate([self.left[nodes], self.right[nodes]])
+
+    @cached_property
+    def parent(self) -> Ints:
+        """The root is its own."""
+        nodes = np.arange(len(self.weight))
+        parent, inner = nodes.copy(), nodes[self.left != nodes]
+        parent[self.left[inner]] = parent[self.right[inner]] = inner
+        return parent
 
 
 def _carry(weight: int, lean_left: int) -> int:

@@ -40,6 +40,10 @@ class Phase(ABC):
         """Return how many samples each dataset gives before `position`."""
 
     @abstractmethod
+    def positions_of(self, datasets: Ints, draws: Ints) -> Ints:
+        """Undo `assign`, for draws from `start` on of datasets with a positive weight."""
+
+    @abstractmethod
     def advance(self, position: int) -> Self:
         """Return the phase that continues this stream from `position` at the least cost."""
 

@@ -66,6 +66,17 @@ class Shuffler:
             indices[slots] = self._line(dataset, epoch).locate(indices[slots])
         return epochs, indices
 
+    def draws_of(self, dataset: int, epochs: Ints, indices: Ints) -> Ints:
+        """Undo `locate`, for one dataset."""
+        size, places = self._sizes[dataset], indices.copy()
+        if self._is_full[dataset]:
+            keys = hash_counters(self._keys[dataset], epochs)
+            places = permute(indices, np.full(len(indices), size), keys, undo=True)
+        for _, epoch, slots in self._passes_by_blocks(np.full(len(epochs), dataset), epochs):
+            places[slots] = self._make_line(dataset, epoch).places_of(indices[slots])
+        draws: Ints = epochs * size + places
+        return draws
+
     def window(self, dataset: int, draw: int) -> tuple[range, list[range]]:
         """Return the draws of the window that holds this one, and the indices that they give."""
         size = int(self._sizes[dataset])
@@ -110,9 +121,21 @@ class _Line:
         return range(start, end), [range(index, index + size) for index, size in blocks]
 
     def locate(self, places: Ints) -> Ints:
-        windows = np.searchsorted(self._window_edges, places, side="right") - 1
-        starts, ends = self._window_edges[windows], self._window_edges[windows + 1]
-        places = starts + permute(places - starts, ends - starts, self._window_keys[windows])
+        places = self._within_windows(places, undo=False)
         turns = np.searchsorted(self._edges, places, side="right") - 1
         indices: Ints = self._first_indices[turns] + places - self._edges[turns]
         return indices
+
+    def places_of(self, indices: Ints) -> Ints:
+        by_index = np.argsort(self._first_indices)
+        turns = by_index[np.searchsorted(self._first_indices[by_index], indices, side="right") - 1]
+        places = self._edges[turns] + indices - self._first_indices[turns]
+        return self._within_windows(places, undo=True)
+
+    def _within_windows(self, places: Ints, undo: bool) -> Ints:
+        windows = np.searchsorted(self._window_edges, places, side="right") - 1
+        starts, ends = self._window_edges[windows], self._window_edges[windows + 1]
+        moved: Ints = starts + permute(
+            places - starts, ends - starts, self._window_keys[windows], undo
+        )
+        return moved

@@ -39,6 +39,21 @@ class StochasticPhase(Phase):
             draws += np.bincount(datasets, minlength=len(draws))
         return draws
 
+    def positions_of(self, datasets: Ints, draws: Ints) -> Ints:
+        positions, phase = np.full(len(draws), -1), self
+        while (positions < 0).any():
+            start = phase.start
+            picked, phase = (
+                self._pick(range(start, start + _SCAN_CHUNK)),
+                phase.advance(start + _SCAN_CHUNK),
+            )
+            found = np.flatnonzero((positions < 0) & (draws < phase._first_draws[datasets]))
+            if len(found):
+                ends = np.cumsum(np.bincount(picked, minlength=len(self.names)))
+                places = (ends - phase._first_draws)[datasets[found]] + draws[found]
+                positions[found] = start + np.argsort(picked, kind="stable")[places]
+        return positions
+
     def advance(self, position: int) -> Self:
         return self if position == self.start else self._followed_by(position, self.weights)
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from mixfeed.batch import digest_of
 from mixfeed.wire import field_opening
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
-from mixfeed_server.jobs.job import Batches
+from mixfeed_server.jobs.engine import Batches
+from mixfeed_server.order.slicing import share
 
 
-def encode_batch(batches: Batches) -> bytes:
-    """Return the only batch as a Batch message."""
-    (parts,) = _parts(batches)
-    return b"".join(parts)
+def encode_batches(batches: Batches) -> Iterator[bytes]:
+    """Yield each as a Batch message."""
+    return map(b"".join, _parts(batches))
 
 
 def encode_stream_response(batches: Batches) -> bytes:
@@ -26,7 +26,11 @@ def encode_stream_response(batches: Batches) -> bytes:
 
 def _parts(batches: Batches) -> Iterator[tuple[bytes, bytes | memoryview]]:
     """Yield each Batch message as all that precedes its samples, and the samples."""
-    job, plan = batches.job, batches.plan
+    course, datasets, plan = batches.engine.course, batches.engine.datasets, batches.plan
+    first = batches.steps.start
+    dtype, history_hash = course.dtype(first), course.history_hash(first + 1)
+    whole_step, paddings = course.positions(first), plan.is_padding.sum(axis=1).tolist()
+    position = whole_step[share(len(whole_step), batches.rank, batches.world_size)].start
     epochs, indices = plan.epochs.astype("<i8"), plan.indices.astype("<i8")
     for row, (step, (data, ends, documents)) in enumerate(
         zip(batches.steps, batches.samples, strict=True)
@@ -38,16 +42,17 @@ def _parts(batches: Batches) -> Iterator[tuple[bytes, bytes | memoryview]]:
             step=step,
             rank=batches.rank,
             world_size=batches.world_size,
-            position=job.slicing.positions(step, batches.rank, batches.world_size).start,
-            next_history_hash=job.history_hash(step + 1),
-            dataset_names=[job.recipe.datasets[number].name for number in places],
+            position=position + row * len(whole_step),
+            next_history_hash=history_hash,
+            dataset_names=[datasets[number].name for number in places],
             datasets=struct.pack(f"<{len(ends)}I", *map(places.__getitem__, numbers)),
             epochs=epochs[row].tobytes(),
             indices=indices[row].tobytes(),
             ends=packed_ends,
-            dtype=job.dtype,
+            dtype=dtype,
+            padding=paddings[row],
             document_starts=b"" if documents is None else documents.astype("<i4").tobytes(),
-            digest=digest_of(job.dtype, packed_ends, data),
+            digest=digest_of(dtype, packed_ends, data),
         )
         yield (
             message.SerializeToString() + field_opening(pb.Batch.DATA_FIELD_NUMBER, len(data)),

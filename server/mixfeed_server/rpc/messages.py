@@ -8,9 +8,9 @@ import msgspec
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_server.datasets.description import Dataset, File
 from mixfeed_server.formats.interface import Options
-from mixfeed_server.jobs.cursor import Answer
+from mixfeed_server.jobs.cursor import Answer, StoredCursor
 from mixfeed_server.jobs.job import Job
-from mixfeed_server.jobs.spec import Request
+from mixfeed_server.jobs.spec import ChangeRequest, Request
 
 
 def optional(message: Any, field: str) -> int | None:
@@ -67,34 +67,63 @@ def job_request(spec: pb.JobSpec) -> Request:
         offset=spec.offset,
         seq_len=optional(spec, "seq_len"),
         overlap=spec.overlap,
-        on_exhausted=spec.on_exhausted or Request.on_exhausted,
+        on_exhausted=dict(spec.on_exhausted_by_dataset) or spec.on_exhausted or "repeat",
+        max_epochs=dict(spec.max_epochs_by_dataset) or optional(spec, "max_epochs"),
+        last_batch=spec.last_batch or Request.last_batch,
+        max_steps=optional(spec, "max_steps"),
         seal_ahead=spec.seal_ahead,
+        stages=list(map(change_request, spec.stages)),
     )
 
 
-def job_message(job: Job) -> pb.Job:
-    spec = job.recipe.spec
-    spec_fields = msgspec.structs.asdict(spec)
-    spec_fields["weights"] = {name: str(weight) for name, weight in spec.weights.items()}
+def change_request(change: pb.Change) -> ChangeRequest:
+    return ChangeRequest(
+        at_step=optional(change, "at_step"),
+        weights=dict(change.weights),
+        global_batch_size=optional(change, "global_batch_size"),
+        ramp_steps=change.ramp_steps,
+        batch_size_increment=optional(change, "batch_size_increment"),
+        note=change.note,
+    )
+
+
+def job_message(job: Job, cursor: StoredCursor | None = None) -> pb.Job:
+    head, _, engine = job.view
+    course = engine.course
+    spec: dict[str, Any] = msgspec.structs.asdict(course.spec) | {"stages": ()}
+    spec["weights"] = {name: str(weight) for name, weight in course.spec.weights.items()}
+    for option in ("on_exhausted", "max_epochs"):
+        if isinstance(spec[option], dict):
+            spec[f"{option}_by_dataset"] = spec.pop(option)
+    if not engine.stream.can_end and course.spec.max_epochs == 1:
+        del spec["max_epochs"]
+    weights = course.weights(head.seal + 1)
     return pb.Job(
         job_id=job.job_id,
         uid=job.uid,
-        spec=pb.JobSpec(**spec_fields),
-        world_size=job.head.world_size,
-        cursor=job.read_cursor().step,
-        seal=job.head.seal,
-        order_version=job.recipe.order_version,
+        spec=pb.JobSpec(**spec),
+        world_size=head.world_size,
+        cursor=(cursor or job.read_cursor()).step,
+        seal=head.seal,
+        order_version=course.recipe.order_version,
+        global_batch_size=course.global_batch_size(head.seal + 1),
+        end_step=engine.end_step,
         datasets=[
             pb.JobDataset(
                 name=each.name,
                 fingerprint=each.fingerprint,
-                weight=spec.weights[each.name],
+                weight=weights.get(each.name, 0),
                 samples=each.samples,
                 shuffle=each.shuffle,
             )
-            for each in job.recipe.datasets
+            for each in engine.datasets
         ],
     )
+
+
+def fields_of(report: object) -> Any:
+    """Return a dataclass in the form that a message with the same field names is made from."""
+    return msgspec.to_builtins(report)
 
 
 def cursor_message(answer: Answer) -> pb.CursorWrite:

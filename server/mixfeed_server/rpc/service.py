@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+from mixfeed import export_file
 from mixfeed.errors import Unavailable
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_server.datasets.library import Library
@@ -16,6 +17,7 @@ from mixfeed_server.jobs.serving import Feed
 from mixfeed_server.rpc import messages
 from mixfeed_server.rpc.batch_encoding import encode_stream_response
 from mixfeed_server.rpc.calls import Calls
+from mixfeed_server.rpc.job_calls import JobCalls
 from mixfeed_server.rpc.registrations import Registrations
 from mixfeed_server.rpc.status import Context, errors_as_status, send
 
@@ -56,14 +58,42 @@ class Service:
         self.GetDataset = self._unary(calls.get_dataset)
         self.ListDatasets = self._unary(calls.list_datasets)
         self.RemoveDataset = self._unary(calls.remove_dataset)
-        self.CreateJob = self._unary(calls.create_job)
-        self.GetJob = self._unary(calls.get_job)
-        self.ListJobs = self._unary(calls.list_jobs)
-        self.DeleteJob = self._unary(calls.delete_job)
         self.GetBatch = self._unary(calls.get_batch)
         self.OpenLoader = self._unary(calls.open_loader)
         self.ReportProgress = self._cursor_write(calls.report_progress)
         self.Commit = self._cursor_write(calls.commit)
+
+        job_calls = self._job_calls = JobCalls(jobs)
+        self.CreateJob = self._unary(job_calls.create_job)
+        self.GetJob = self._unary(job_calls.get_job)
+        self.ListJobs = self._unary(job_calls.list_jobs)
+        self.DeleteJob = self._unary(job_calls.delete_job)
+        self.EditJob = self._unary(job_calls.edit_job)
+        self.WithdrawEdit = self._unary(job_calls.withdraw_edit)
+        self.ForkJob = self._unary(job_calls.fork_job)
+        self.GetJobHistory = self._unary(job_calls.get_job_history)
+        self.GetJobStatus = self._unary(job_calls.get_job_status)
+        self.PlanJob = self._unary(job_calls.plan_job)
+        self.TraceBatch = self._unary(job_calls.trace_batch)
+        self.FindSample = self._unary(job_calls.find_sample)
+
+    async def ExportJob(self, request: pb.GetJobRequest, context: Context) -> None:
+        async with errors_as_status(context):
+            data = await self._run(self._job_calls.export_job, request.job_id)
+            export_file.check_size(len(data))
+            for piece in export_file.pieces(data):
+                await send(context, pb.ExportJobResponse(piece=piece))
+
+    async def ImportJob(
+        self, requests: AsyncIterator[pb.ImportJobRequest], context: Context
+    ) -> Any:
+        async with errors_as_status(context):
+            first = await anext(requests, pb.ImportJobRequest())
+            data = bytearray(first.piece)
+            async for request in requests:
+                data += request.piece
+                export_file.check_size(len(data))
+            return await self._run(self._job_calls.import_job, data, first.job_id, first.relocate)
 
     async def AddDataset(self, request: pb.AddDatasetRequest, context: Context) -> None:
         async with errors_as_status(context), aclosing(self._registrations.watch(request)) as news:
@@ -77,7 +107,9 @@ class Service:
             if (first := await anext(requests, None)) is None:
                 return
             start, window = first.start, _Window(first.until_step)
-            feed = Feed(first.rank, first.world_size, start.step, start.history_hash, start.uid)
+            feed = Feed(
+                first.rank, first.world_size, start.step, start.history_hash, start.identity
+            )
             follower = asyncio.create_task(window.follow(requests))
             self._windows.add(window)
             try:

@@ -23,6 +23,7 @@ CODES = {
     errors.DatasetChanged.reason: grpc.StatusCode.FAILED_PRECONDITION,
     errors.ReadFailed.reason: grpc.StatusCode.FAILED_PRECONDITION,
     errors.StateMismatch.reason: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.StepSealed.reason: grpc.StatusCode.FAILED_PRECONDITION,
     errors.EndOfJob.reason: grpc.StatusCode.OUT_OF_RANGE,
     errors.PermissionDenied.reason: grpc.StatusCode.PERMISSION_DENIED,
     errors.Unavailable.reason: grpc.StatusCode.UNAVAILABLE,

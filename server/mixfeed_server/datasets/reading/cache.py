@@ -23,6 +23,8 @@ from mixfeed_server.datasets.reading.handles import MOST_OPEN, Handle
 from mixfeed_server.datasets.storage.disk import stamp_of
 from mixfeed_server.lru import Lru
 
+DEFAULT_CAPACITY, LEAST_CAPACITY = 2**34, 10**6
+
 _KEY = re.compile(r"[0-9a-f]{32}")
 _DRAFT_SUFFIX = ".draft"
 _CHECKSUM_BYTES, _READ_BYTES, _DISK_PAGE = 16, 2**20, 4096

@@ -18,7 +18,7 @@ class Reader:
     def __init__(self, described: Files, supplies: Supplies) -> None:
         filled = [file for file in described.files if file.size]
         self._edges = np.cumsum([0, *(file.size for file in filled)])
-        self._fetcher = supplies.fetcher
+        self.uid, self._fetcher = described.uid, supplies.fetcher
         self._files = [
             FlatFile(file, supplies.originals, supplies.fetcher)
             if file.chunk_size
