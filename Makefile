@@ -28,6 +28,7 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.support.redis_install
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.schedules
+	$(BIN)/python -m benchmarks.phases
 	$(BIN)/python -m benchmarks.scale
 
 stubs: .venv-stubs/.ready

@@ -26,6 +26,17 @@ from mixfeed_proto.v1.mixfeed_pb2_grpc import MixfeedStub
 DEFAULT_ADDRESS = "127.0.0.1:7447"
 
 _FIRST_ATTEMPT_SECONDS = 30
+# These can compute for a while, which is no outage. Pings still notice a server that is frozen.
+_SLOW_METHODS = {
+    "CreateJob",
+    "EditJob",
+    "WithdrawEdit",
+    "PlanJob",
+    "ImportJob",
+    "TraceBatch",
+    "FindSample",
+}
+_SLOW_ATTEMPT_SECONDS = 300
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the internet, not the cluster
@@ -93,6 +104,8 @@ class Connection:
 
     def attempt(self, method: str, request: object, seconds: float) -> Any:
         self.check()
+        if method in _SLOW_METHODS:
+            seconds = max(seconds, _SLOW_ATTEMPT_SECONDS)
         try:
             return getattr(self.stub, method)(request, timeout=seconds)
         except grpc.RpcError as error:

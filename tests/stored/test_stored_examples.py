@@ -1,7 +1,7 @@
 """What a release stored opens in every later one, and gives the same samples.
 
-Each example is the contents of a store, with a loader state and digests for each job. Add one for
-each new format version, and never change an old one.
+Each example is the contents of a store, with a loader state and digests for each job, and one job's
+export. Add one with record.py for each new format version, and never change an old one.
 """
 
 import json
@@ -10,12 +10,17 @@ from pathlib import Path
 
 import pytest
 
+from mixfeed_server import ExportedJob
 from mixfeed_server.store.redis import RedisStore
 from mixfeed_server.store.sqlite import SqliteStore
 from tests.stored.files import write_files
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*.json")), ids=lambda p: p.stem)
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.json")), ids=lambda path: path.stem)
+def path(request):
+    return request.param
+
+
 def test_a_stored_example_gives_its_samples(path, client, server, store_url, data):
     example = json.loads(path.read_text().replace("/DATA", str(data)))
     write_files(data)
@@ -38,3 +43,12 @@ def test_a_stored_example_gives_its_samples(path, client, server, store_url, dat
         client.add_dataset(name, **options)
     for job_id, job in example["jobs"].items():
         client.create_job(job_id, **job["spec"])
+
+
+def test_an_exported_example_gives_its_samples(path, data, tmp_path):
+    example = json.loads(path.read_text())
+    write_files(data)
+    (tmp_path / "export").write_text(json.dumps(example["export"]["file"]))
+    with ExportedJob(tmp_path / "export", relocate={example["export"]["data_folder"]: data}) as job:
+        digests = [batch.digest for batch in job.batches(0, start_step=job.cursor)]
+    assert digests == example["jobs"][job.job_id]["digests"]
