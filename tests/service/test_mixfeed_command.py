@@ -1,5 +1,4 @@
 import fcntl
-import json
 import os
 import pty
 import struct
@@ -8,7 +7,7 @@ import termios
 
 import pytest
 
-from mixfeed.cli.main import main
+from tests.support.commands import command_runner, words
 from tests.support.data import jsonl, rows, write, write_jsonl
 from tests.support.processes import BIN, free_port
 
@@ -32,21 +31,8 @@ def store_url():
 
 
 @pytest.fixture
-def run(stocked, server, capsys, monkeypatch):
-    monkeypatch.setenv("MIXFEED_SERVER", server.address)
-
-    def run(line, status=0):
-        assert main(line.split()) == status
-        output = capsys.readouterr()
-        if status:
-            return output.err
-        return json.loads(output.out) if "--json" in line else output.out
-
-    return run
-
-
-def words(text):
-    return [line.split() for line in text.splitlines()]
+def run(stocked, server, capsys):
+    return command_runner(server, capsys)
 
 
 def test_datasets(run, data):
@@ -67,11 +53,23 @@ def test_datasets(run, data):
 def test_jobs_from_flags(run):
     shown = words(run("job create new --weights web=0.75 code=0.25 --global-batch-size 8 --seed 2"))
     assert ["web", "3", "75.00%", "101", "full"] in shown
-    assert words(run("job status new")) == words(run("job show new")) == shown
+    assert words(run("job status new")) == words(run("job show new"))
+    assert ["web", "75.00%", "-", "0", "101", "0.00", "full"] in words(run("job status new"))
     assert words(run("job list"))[1] == ["new", "0", "-1", "8", "1", "code=1", "web=3"]
     assert run("job status new --json")["seed"] == 2
     run("job delete new")
     assert [job["job_id"] for job in run("job list --json")] == ["run"]
+
+
+def test_endings_from_flags(run):
+    create = "job create --weights web=1 code=1 --global-batch-size 8"
+    job = run(f"{create} a --on-exhausted drop --max-epochs 2 --last-batch pad --json")
+    assert (job["on_exhausted"], job["max_epochs"], job["end_step"]) == ("drop", 2, 35)
+    shown = words(run(f"{create} b --on-exhausted code=drop --max-epochs code=3 --max-steps 1,000"))
+    for line in (["on_exhausted", "code=drop"], ["max_epochs", "code=3"], ["end", "1,000"]):
+        assert line in shown
+    assert "'stop' is not DATASET=POLICY" in run(f"{create} c --on-exhausted stop web=drop", 1)
+    assert "takes whole numbers" in run(f"{create} c --max-epochs web=1.5", 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -109,7 +107,7 @@ def test_showing_a_batch_seals_nothing(run, stocked):
     batch = stocked.get_batch("run", 1, 7)
     assert [each["sample"] for each in shown[1]["samples"]] == batch.records()
     assert table[1] == ["1", batch.digest] == ["1", shown[1]["digest"]]
-    assert [int(row[3]) for row in table[4:]] == batch.indices
+    assert [int(row[4]) for row in table[6:]] == batch.indices
 
 
 def test_records_cannot_drive_the_terminal(run, data):
@@ -125,6 +123,8 @@ def test_errors_are_one_line_and_a_status(run):
         run("job status rum", 1) == "mixfeed: error: There is no job 'rum'. Did you mean 'run'?\n"
     )
     assert "is not DATASET=WEIGHT" in run("job create new --weights web", 1)
+    assert run("job fork run new", 2).endswith("--at-step. See `mixfeed job fork --help`.\n")
+    assert "\\x1b[2J" in run("job list \x1b[2J", 2)
     assert "No such file" in run("job create --file missing.toml", 1)
     assert "has been unavailable" in run(
         f"--server 127.0.0.1:{free_port()} --timeout 0.3 job list", 1

@@ -1,6 +1,8 @@
 """mixfeed dataset ..."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -10,6 +12,7 @@ from mixfeed.cli.job_file import DATASET_OPTIONS
 from mixfeed.cli.output import byte_amount, print_fields, print_json, print_table, printable
 from mixfeed.cli.parsing import add_command, add_group
 from mixfeed.client import Client
+from mixfeed.errors import DatasetInUse, MixfeedError, NotFound, Unavailable
 from mixfeed.info import DatasetInfo
 
 _MOST_FILES_SHOWN = 20
@@ -38,7 +41,25 @@ def declare(groups: Any) -> None:
     add_command(group, "remove", "forget a dataset; its files stay", _remove).add_argument("name")
 
 
-def add_with_progress(client: Client, name: str, /, **options: Any) -> DatasetInfo:
+@contextmanager
+def datasets_added(client: Client, datasets: dict[str, dict[str, Any]]) -> Iterator[list[str]]:
+    """Add a job file's datasets and yield the new ones, which go again if the file proves wrong."""
+    known = {each.name for each in client.list_datasets()} if datasets else set()
+    new = []
+    try:
+        for name, options in datasets.items():
+            _add_with_progress(client, name, **options)
+            if name not in known:
+                new.append(name)
+        yield new
+    except MixfeedError as error:
+        for name in [] if isinstance(error, Unavailable) else new:
+            with suppress(DatasetInUse, NotFound):
+                client.remove_dataset(name)
+        raise
+
+
+def _add_with_progress(client: Client, name: str, /, **options: Any) -> DatasetInfo:
     # With disable=None, the bar is drawn only on a terminal.
     with tqdm(desc=name, unit="B", unit_scale=True, delay=0.1, leave=False, disable=None) as bar:
 
@@ -51,7 +72,7 @@ def add_with_progress(client: Client, name: str, /, **options: Any) -> DatasetIn
 
 def _add(client: Client, flags: Namespace) -> None:
     options = {option: getattr(flags, option) for option in DATASET_OPTIONS}
-    dataset = add_with_progress(client, flags.name, **options)
+    dataset = _add_with_progress(client, flags.name, **options)
     if flags.json:
         print_json(asdict(dataset))
     else:

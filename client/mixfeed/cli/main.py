@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from mixfeed.cli import batches, datasets, jobs
+from mixfeed.cli import batches, datasets, exports, history, jobs, plans, status, steering
 from mixfeed.cli.output import printable
-from mixfeed.cli.parsing import DEFAULT_TIMEOUT, add_common_flags
+from mixfeed.cli.parsing import DEFAULT_TIMEOUT, Parser, add_common_flags, add_group
 from mixfeed.client import Client
 from mixfeed.errors import MixfeedError
 
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="mixfeed",
         description="Manage a mixfeed server's datasets and jobs.",
         allow_abbrev=False,
@@ -45,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mixfeed {version('mixfeed')}")
     add_common_flags(parser)
     groups = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (datasets, jobs, batches):
-        module.declare(groups)
+    datasets.declare(groups)
+    job_commands = add_group(groups, "job", "create, watch, plan, steer or move jobs")
+    for module in (jobs, status, plans, steering, history, exports):
+        module.declare(job_commands)
+    batches.declare(groups)
     return parser

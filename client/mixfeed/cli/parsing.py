@@ -1,15 +1,24 @@
 """What the subcommands share when they declare themselves."""
 
 import argparse
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+from mixfeed import checks
+from mixfeed.cli.output import printable
 from mixfeed.client import Client
 from mixfeed.connection import DEFAULT_ADDRESS
+from mixfeed.errors import InvalidArgument
 
 Handler = Callable[[Client, argparse.Namespace], None]
 
 DEFAULT_TIMEOUT = 10  # a person is waiting, where a trainer would sit out a restart
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"mixfeed: error: {printable(message)}. See `{self.prog} --help`.\n")
 
 
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
@@ -42,3 +51,29 @@ def add_command(
     parser.set_defaults(handler=handler)
     add_common_flags(parser)
     return parser
+
+
+def add_number(command: Any, flag: str, summary: str, required: bool = False) -> None:
+    command.add_argument(flag, type=integer, required=required, metavar="N", help=summary)
+
+
+def integer(text: str) -> int:
+    """Tables group numbers in thousands, and people paste them back."""
+    return int(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
+
+
+def given(flags: argparse.Namespace, *options: str) -> dict[str, Any]:
+    """Leave out the flags that were not typed, so that Python's defaults apply."""
+    return {option: value for option in options if (value := getattr(flags, option)) is not None}
+
+
+def by_dataset(flag: str, pairs: list[str], meaning: str) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.rpartition("=")
+        if not equals:
+            raise InvalidArgument(f"{flag} {checks.show(pair)} is not DATASET={meaning}.")
+        if name in values:
+            raise InvalidArgument(f"{flag} names {checks.show(name)} more than once.")
+        values[name] = value
+    return values

@@ -1,0 +1,1 @@
+"""Stacked charts of a job's mix over its steps."""

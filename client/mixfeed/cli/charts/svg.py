@@ -1,0 +1,77 @@
+"""Draws a chart as SVG, with nothing but the standard library."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from html import escape
+
+from mixfeed.cli.charts.layers import Chart
+from mixfeed.cli.output import shortened
+
+_WIDTH, _HEIGHT = 1040, 440
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 750, 45, 385
+
+
+def svg_of(chart: Chart) -> bytes:
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
+        f'viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="13">',
+        f"<title>{escape(chart.title)}</title>",
+        '<rect width="100%" height="100%" fill="white"/>',
+        _text(_LEFT, _TOP - 16, shortened(chart.title, 90), 'font-size="16"'),
+        *_layers(chart),
+        *_axes(chart),
+        *_legend(chart),
+        "</svg>\n",
+    ]
+    return "\n".join(lines).encode()
+
+
+def _layers(chart: Chart) -> Iterator[str]:
+    periods = list(itertools.pairwise(chart.edges))
+
+    def outline(shares: Iterable[float]) -> list[str]:
+        return [
+            f"{_x(chart, step):.1f},{_y(share):.1f}"
+            for period, share in zip(periods, shares, strict=True)
+            for step in period
+        ]
+
+    for layer in chart.layers:
+        points = " ".join(outline(layer.tops) + outline(layer.bottoms)[::-1])
+        yield (
+            f'<polygon points="{points}" fill="{layer.colour}" shape-rendering="crispEdges">'
+            f"<title>{escape(layer.label)}</title></polygon>"
+        )
+
+
+def _axes(chart: Chart) -> Iterator[str]:
+    strokes = [f"M{_LEFT},{_TOP}V{_BOTTOM}H{_RIGHT}"]
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        strokes.append(f"M{_LEFT},{_y(share)}h-5")
+        yield _text(_LEFT - 9, _y(share) + 4, f"{share:.0%}", 'text-anchor="end"')
+    for step in chart.ticks(min(80 // (len(f"{chart.edges[-1]:,}") + 3), 11)):
+        strokes.append(f"M{_x(chart, step):.1f},{_BOTTOM}v5")
+        yield _text(_x(chart, step), _BOTTOM + 20, f"{step:,}")
+    yield f'<path d="{"".join(strokes)}" fill="none" stroke="black"/>'
+    yield _text((_LEFT + _RIGHT) / 2, _BOTTOM + 42, "step")
+    turned = 'text-anchor="middle" transform="rotate(-90)"'
+    yield _text(-(_TOP + _BOTTOM) / 2, 18, "share of samples", turned)
+
+
+def _legend(chart: Chart) -> Iterator[str]:
+    for number, layer in enumerate(reversed(chart.layers)):
+        y = _TOP + 22 * number
+        yield f'<rect x="{_RIGHT + 16}" y="{y}" width="14" height="14" fill="{layer.colour}"/>'
+        yield _text(_RIGHT + 36, y + 12, layer.label, 'text-anchor="start"')
+
+
+def _x(chart: Chart, step: int) -> float:
+    return _LEFT + (_RIGHT - _LEFT) * step / chart.edges[-1]
+
+
+def _y(share: float) -> float:
+    return _BOTTOM - (_BOTTOM - _TOP) * share
+
+
+def _text(x: float, y: float, text: str, style: str = 'text-anchor="middle"') -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(text)}</text>'
