@@ -1,14 +1,16 @@
 """Runs the examples in the docs as a newcomer would."""
 
+import json
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from tests.support.data import rows, write, write_jsonl
-from tests.support.processes import BIN, clean_environment
+from tests.support.processes import BIN, Server, clean_environment
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,14 +30,22 @@ def run(server, data):
     write_jsonl(data / "code/0.jsonl", rows("code", 50))
     environment = clean_environment(MIXFEED_SERVER=server.address, PATH=f"{BIN}:/usr/bin:/bin")
 
-    def run(program, text):
+    def run(program, text, **variables):
         command = [*program, "-c", text.replace("127.0.0.1:7447", server.address)]
-        options = {"cwd": data.parent, "env": environment, "capture_output": True, "text": True}
-        done = subprocess.run(command, timeout=120, **options)
+        options = {"cwd": data.parent, "capture_output": True, "text": True}
+        done = subprocess.run(command, env=environment | variables, timeout=120, **options)
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout
 
     return run
+
+
+def follow(run, page, **variables):
+    """Run a guide's commands and then its Python, and return what each printed."""
+    commands = run(["sh", "-e"], "".join(blocks(page, "sh")), **variables)
+    python = textwrap.indent("".join(blocks(page, "python")), "    ")
+    program = f"import mixfeed\nwith mixfeed.Client() as client:\n{python}"
+    return commands, run([sys.executable], program)
 
 
 def test_the_readme_and_the_batcher_page(run):
@@ -51,6 +61,41 @@ def test_the_jobs_page(run, data):
     output = run(["sh", "-e"], blocks("docs/jobs.md", "sh")[0])
     assert "code=3 web=7" in output
     assert output.endswith("Deleted job 'run1'.\n")
+
+
+def test_the_steering_guide(run, data, client):
+    for name in ("math", "books"):
+        write_jsonl(data / name / "0.jsonl", rows(name, 50))
+    write(data.parent / "job.toml", blocks("docs/steering.md", "toml")[0].encode())
+    output, _ = follow(run, "docs/steering.md")
+    assert "edit (withdrawn)" in output
+    assert re.search(r"1,950 +edit +math=1 web=2, ramp over 500 steps", output)
+    assert "books" in (data.parent / "mix.svg").read_text()
+    sizes = [len(client.trace_batch("run2", step)) for step in (0, 200, 400, 600)]
+    assert sizes == [32, 64, 96, 128]
+    assert client.trace_batch("run1-c", 1200) == client.trace_batch("run1", 1250)
+
+
+def test_the_evaluation_guide(run, client):
+    output, _ = follow(run, "docs/evaluation.md")
+    assert "a job that has 37 steps" in output
+    assert client.get_job("eval").cursor == 7
+
+
+def test_the_provenance_guide(run):
+    output, printed = follow(run, "docs/provenance.md")
+    assert re.search(r"web/0.jsonl line \d+", output)
+    assert output.count("SEALED") == 2
+    assert len(printed.splitlines()) == 8
+
+
+def test_the_export_guide(run, data, redis_url):
+    with Server(data.parent / "new", data, redis_url) as new, new.client() as client:
+        follow(run, "docs/export.md", NEW_SERVER=new.address)
+        assert client.trace_batch("run1", 0)[0].sources[0].path == str(data / "moved/0.jsonl")
+    table = (ROOT / "docs/export.md").read_text().partition("## The file")[2]
+    described = re.findall(r"`(\w+)`(?=[^|]*\| )", table)
+    assert described == list(json.loads((data.parent / "run1.json").read_text()))
 
 
 def test_links_lead_somewhere():
