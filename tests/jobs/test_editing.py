@@ -112,3 +112,12 @@ def test_a_cold_server_seeks_through_many_phases_without_walking_them(replica, m
     cold = replica()
     assert {step: samples(cold, step, peek=True) for step in expected} == expected
     assert len(made) <= 8 * len(expected)
+
+
+def test_an_edit_takes_away_the_marks_that_it_outdates(replica, store):
+    ramp = {"at_step": 50, "weights": {"b": 1}, "ramp_steps": 200}
+    space = f"job/{create(replica(), stages=[ramp]).uid}"
+    count = len(store.keys(space, "mark/"))
+    for step in (10, 20, 30):
+        edit(replica(), at_step=step, weights={"a": step, "b": 1})
+    assert count - 2 <= len(store.keys(space, "mark/")) <= count + 2

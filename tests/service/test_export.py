@@ -141,3 +141,27 @@ def test_a_failed_export_keeps_the_last_one(stocked, exported):
     with pytest.raises(mixfeed.InvalidArgument, match="cannot be written"):
         stocked.export_job("run", exported / "inside")
     assert exported.read_bytes() == before
+
+
+@pytest.mark.parametrize("store_url", [None])
+def test_an_import_never_passes_for_done_on_a_job_that_lacks_something(stocked, exported):
+    stocked.import_job(exported, "behind"), stocked.import_job(exported, "diverged")
+    stocked.edit_job("diverged", weights={"web": 1})
+    stocked.get_batch("diverged", 0, 25), stocked.get_batch("fork", 0, 20)
+    stocked.export_job("fork", exported)
+    for job_id in ("behind", "diverged"):
+        with pytest.raises(mixfeed.AlreadyExists):
+            stocked.import_job(exported, job_id)
+    stocked.export_job("run", exported)
+    with pytest.raises(mixfeed.AlreadyExists):
+        stocked.import_job(exported, "fork")
+
+
+@pytest.mark.parametrize("store_url", [None])
+def test_the_dataset_of_a_withdrawn_edit_is_not_needed(stocked, data, tmp_path):
+    stocked.add_dataset("wrong", path := write_jsonl(data / "wrong.jsonl", rows("wrong", 3)))
+    stocked.withdraw_edit("run", stocked.edit_job("run", weights={"wrong": 1}))
+    stocked.export_job("run", tmp_path / "run.json")
+    path.unlink()
+    with ExportedJob(tmp_path / "run.json") as job:
+        assert job.get_batch(0, 0).digest == stocked.get_batch("run", 0, 0).digest

@@ -214,3 +214,35 @@ def test_a_fork_changes_the_past_that_its_parent_cannot(stocked):
     assert stocked.edit_job("run-b", weights={"code": 1}) == 5
     assert set(stocked.get_batch("run-b", 0, 9).datasets) == {"code"}
     assert stocked.get_batch("run", 0, 9).digest == sealed
+
+
+def test_steps_that_were_trained_elsewhere_are_sealed(stocked):
+    with stocked.loader("run", 0, start_step=10) as loader:
+        state = loader.state_dict()
+        loader.commit()
+    assert stocked.edit_job("run", weights={"web": 1}) == 10
+    stocked.create_job("twin", {"web": 2, "code": 1}, global_batch_size=48, seed=3)
+    with stocked.loader("twin", 0) as loader:
+        loader.load_state_dict(state)
+        assert stocked.edit_job("twin", weights={"web": 1}) == 10
+        assert next(loader).digest == stocked.get_batch("run", 0, 10, world_size=1).digest
+
+
+@pytest.mark.parametrize("store_url", [None])
+def test_a_relaunch_repeats_its_edits_and_a_planned_resize_blocks_none(stocked):
+    for _ in range(2):
+        assert [stocked.edit_job("run", 5, weights={name: 1}) for name in ("web", "code")] == [5, 5]
+        assert set(stocked.get_batch("run", 0, 5).datasets) == {"code"}
+    stocked.edit_job("run", 100, global_batch_size=9, world_size=3)
+    stocked.edit_job("run", 70, global_batch_size=32)
+    stocked.withdraw_edit("run", 70)
+    assert len(stocked.job_history("run")) == 6
+
+
+@pytest.mark.parametrize("store_url", [None])
+def test_a_long_stochastic_job_is_not_hashed_to_its_end(stocked):
+    options = {"global_batch_size": 4096, "max_steps": 10**6, "schedule": "stochastic"}
+    stocked.create_job("long", {"web": 1}, **options)
+    assert [each.step for each in stocked.find_sample("long", "web", 7)] == [0]
+    with pytest.raises(mixfeed.InvalidArgument, match="must hash its way there"):
+        stocked.fork_job("long", "far", 0, skip_steps=900_000)

@@ -289,7 +289,8 @@ class MixfeedServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def OpenLoader(self, request, context):
-        """Says where a loader starts, and checks a saved state against the job. Changes nothing.
+        """Says where a loader starts, and checks a saved state against the job. The steps below a saved
+        state or a reported step count as trained, and are sealed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

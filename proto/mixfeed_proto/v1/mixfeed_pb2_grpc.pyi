@@ -146,7 +146,9 @@ class MixfeedStub:
         mixfeed_proto.v1.mixfeed_pb2.OpenLoaderRequest,
         mixfeed_proto.v1.mixfeed_pb2.OpenLoaderResponse,
     ]
-    """Says where a loader starts, and checks a saved state against the job. Changes nothing."""
+    """Says where a loader starts, and checks a saved state against the job. The steps below a saved
+    state or a reported step count as trained, and are sealed.
+    """
 
     StreamBatches: grpc.StreamStreamMultiCallable[
         mixfeed_proto.v1.mixfeed_pb2.StreamBatchesRequest,
@@ -289,7 +291,9 @@ class MixfeedAsyncStub:
         mixfeed_proto.v1.mixfeed_pb2.OpenLoaderRequest,
         mixfeed_proto.v1.mixfeed_pb2.OpenLoaderResponse,
     ]
-    """Says where a loader starts, and checks a saved state against the job. Changes nothing."""
+    """Says where a loader starts, and checks a saved state against the job. The steps below a saved
+    state or a reported step count as trained, and are sealed.
+    """
 
     StreamBatches: grpc.aio.StreamStreamMultiCallable[
         mixfeed_proto.v1.mixfeed_pb2.StreamBatchesRequest,
@@ -472,7 +476,9 @@ class MixfeedServicer(metaclass=abc.ABCMeta):
         request: mixfeed_proto.v1.mixfeed_pb2.OpenLoaderRequest,
         context: _ServicerContext,
     ) -> typing.Union[mixfeed_proto.v1.mixfeed_pb2.OpenLoaderResponse, collections.abc.Awaitable[mixfeed_proto.v1.mixfeed_pb2.OpenLoaderResponse]]:
-        """Says where a loader starts, and checks a saved state against the job. Changes nothing."""
+        """Says where a loader starts, and checks a saved state against the job. The steps below a saved
+        state or a reported step count as trained, and are sealed.
+        """
 
     @abc.abstractmethod
     def StreamBatches(

@@ -13,7 +13,7 @@ from mixfeed.errors import InvalidArgument
 from mixfeed_server.datasets.description import common_dtype, short_hash
 from mixfeed_server.jobs.log import Edit, Entry, Fork, Withdrawal, stage_id
 from mixfeed_server.jobs.recipe import Change, Ingredient, Recipe
-from mixfeed_server.order import MAX_POSITION
+from mixfeed_server.order import ENDLESS, MAX_POSITION
 from mixfeed_server.order.skips import Skips
 from mixfeed_server.order.slicing import Slicing
 from mixfeed_server.order.weighting import Weighting, Weights
@@ -38,12 +38,13 @@ class Course:
         self.recipe, self.log, self._is_new = recipe, tuple(log), is_new
         spec = self.spec = recipe.spec
         self.ingredients = {each.name: each for each in recipe.datasets}
-        """With those of withdrawn edits, which a later edit may rely on."""
         self.changes = {stage_id(number): stage for number, stage in enumerate(spec.stages)}
         """By id, in the order in which they were made, less those that were withdrawn."""
         self.skips, self.max_steps = Skips(), spec.max_steps
         for entry in log:
             self._take_in(entry)
+        named = set(spec.weights).union(*(change.weights for change in self.changes.values()))
+        self.ingredients = {name: self.ingredients[name] for name in sorted(named)}
 
         self.slicing = Slicing(spec.offset, spec.global_batch_size)
         self.weighting = Weighting(spec.weights)
@@ -99,9 +100,9 @@ class Course:
     def global_batch_size(self, step: int) -> int:
         return self.slicing.size(self.skips.stream_step(step))
 
-    def global_batch_sizes_from(self, step: int) -> dict[int, int]:
-        """Return each size that is in use from this step on, with a step that has it."""
-        sizes = self.slicing.sizes_from(self.skips.stream_step(step))
+    def global_batch_sizes(self, start: int = 0, stop: int = ENDLESS) -> dict[int, int]:
+        """Return each size that these steps have, with the first step that has it."""
+        sizes = self.slicing.sizes(self.skips.stream_step(start), self.skips.stream_step(stop))
         return {size: self.skips.job_step(first) for size, first in sizes.items()}
 
     def weights(self, step: int) -> Weights:

@@ -16,7 +16,8 @@ from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.log import Edit, Entry, Withdrawal
 from mixfeed_server.jobs.recipe import Change
 from mixfeed_server.jobs.shuffling import make_ingredients
-from mixfeed_server.jobs.sizes import check_all_from
+from mixfeed_server.jobs.sizes import check_all
+from mixfeed_server.order import ENDLESS
 
 
 def edit(
@@ -31,6 +32,12 @@ def edit(
         draft = _draft(engine, request, head.seal, request_id)
         if (step := _in_force_since(course, draft.change, request.at_step is None)) is not None:
             return step
+        if (
+            request.at_step is not None
+            and request.at_step <= head.seal
+            and _was_made(course, draft.change)
+        ):
+            return request.at_step
         step = _open_step(engine, request.at_step, head.seal)
         _check_sizes(job, course.extended([draft], is_new=True), draft.change, step, world_size)
         fingerprints = {each.name: each.fingerprint for each in draft.datasets}
@@ -112,6 +119,11 @@ def _in_force_since(course: Course, change: Change, any_step: bool) -> int | Non
     return course.skips.job_step(max(steps))
 
 
+def _was_made(course: Course, change: Change) -> bool:
+    """A later edit of the step may have won, which a relaunched program will make next."""
+    return any(replace(each, note=change.note) == change for each in course.changes.values())
+
+
 def _placed(engine: Engine, draft: Edit, at_step: int | None, seal: int) -> Edit:
     stream_step = engine.course.skips.stream_step(_open_step(engine, at_step, seal))
     return replace(draft, change=replace(draft.change, at_step=stream_step))
@@ -155,11 +167,18 @@ def _check_sizes(
     job: Job, course: Course, change: Change, step: int, world_size: int | None
 ) -> None:
     """A batch size that the running trainers cannot share would stop them."""
-    if change.global_batch_size:
-        present = {job.head.world_size, job.read_cursor().world_size} - {0}
-        for size in sorted(present) if world_size is None else [world_size]:
-            try:
-                check_all_from(job.job_id, course, step, size)
-            except InvalidArgument as error:
-                hint = " If the run will be resized by then, give the edit its new world_size."
-                raise InvalidArgument(f"{error}{hint * (world_size is None)}") from None
+    if not change.global_batch_size:
+        return
+    later = (
+        c.at_step
+        for c in course.changes.values()
+        if c.global_batch_size and c.at_step > change.at_step
+    )
+    steps = range(step, course.skips.job_step(min(later, default=ENDLESS)))
+    present = {job.head.world_size, job.read_cursor().world_size} - {0}
+    for size in sorted(present) if world_size is None else [world_size]:
+        try:
+            check_all(job.job_id, course, steps, size)
+        except InvalidArgument as error:
+            hint = " If the run will be resized by then, make an edit with its new world_size."
+            raise InvalidArgument(f"{error}{hint * (world_size is None)}") from None

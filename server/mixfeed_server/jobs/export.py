@@ -15,7 +15,7 @@ from mixfeed_server.jobs.cursor import StoredCursor
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.jobs.founding import enter
 from mixfeed_server.jobs.job import Job
-from mixfeed_server.jobs.log import Entry, log_hash
+from mixfeed_server.jobs.log import Entry, Fork
 from mixfeed_server.jobs.marks import Mark
 from mixfeed_server.jobs.recipe import Recipe
 from mixfeed_server.jobs.stored import Head
@@ -114,16 +114,27 @@ def import_job(jobs: Directory, export: Export, job_id: str = "") -> Job:
             library.restore(name, each.files, each.first_digests)
         enter(jobs, job_id, course, head, export.cursor, export.marks)
     job = jobs.fresh(job_id)
-    present = job.engine.course
-    if present.recipe != export.recipe or log_hash(present.log[: len(export.log)]) != head.log_hash:
+    if not _has_all_of(job, export, course):
         raise AlreadyExists(
-            f"Job {job_id!r} exists with another history. Import it under a new name, or delete "
-            "the old job first."
+            f"Job {job_id!r} exists with another history, or is behind the exported one. Import "
+            "it under a new name, or delete the old job first."
         )
-    # The file may be a later export of this job, and know of steps that were served since.
-    job.raise_seal(head.seal, head.log_hash)
     job.leave_marks()
     return job
+
+
+def _has_all_of(job: Job, export: Export, course: Course) -> bool:
+    """Return whether the job is the exported one, as it was then or as it has gone on since."""
+    head, _, engine = job.view
+    present, unsealed, count = engine.course, export.head.seal + 1, len(export.log)
+    return (
+        present.recipe == export.recipe
+        and present.log[:count] == export.log
+        and not any(isinstance(entry, Fork) for entry in present.log[count:])
+        and present.history_hash(unsealed) == course.history_hash(unsealed)
+        and head.seal >= export.head.seal
+        and job.read_cursor().step >= export.cursor.step
+    )
 
 
 def _relocated(export: Export, relocate: Mapping[str, str]) -> Export:

@@ -10,7 +10,6 @@ from mixfeed_server.jobs.engine import Engine
 from mixfeed_server.jobs.job import View
 from mixfeed_server.jobs.recipe import Ingredient, Spec
 from mixfeed_server.jobs.sizes import check_divides
-from mixfeed_server.order import MAX_POSITION
 
 MAX_OCCURRENCES = 100_000
 
@@ -57,15 +56,18 @@ def find(
     engine.check_step(checks.integer("start_step", start_step))
     if stop_step is not None:
         checks.integer("stop_step", stop_step, start_step)
-    bounds = [step for step in (stop_step, end) if step is not None]
-    stop = max(min([*(bounds or [head.seal + 1]), course.last_step + 1]), start_step)
-    positions = range(course.positions(start_step).start, course.positions(stop).start)
-    found = _search(view, dataset, samples, positions, None, world_size)
-    if not bounds:
-        is_exact = course.spec.schedule == "exact"
-        later = range(positions.stop, MAX_POSITION)[: None if is_exact else _HASHED_FOR_THE_NEXT]
-        found += _search(view, dataset, samples, later, _PASSES_FOR_THE_NEXT, world_size)[:1]
-    return found
+    end_step = course.last_step + 1 if end is None else end
+    unsealed = course.positions(max(min(head.seal + 1, end_step), start_step)).start
+    later = range(unsealed, course.positions(end_step).start)
+    near = later if course.spec.schedule == "exact" else later[:_HASHED_FOR_THE_NEXT]
+    if stop_step is None and end is not None and near == later:
+        stop_step = end
+    start = course.positions(start_step).start
+    if stop_step is not None:
+        within = range(start, max(course.positions(min(stop_step, end_step)).start, start))
+        return _search(view, dataset, samples, within, None, world_size)
+    found = _search(view, dataset, samples, range(start, unsealed), None, world_size)
+    return found + _search(view, dataset, samples, near, _PASSES_FOR_THE_NEXT, world_size)[:1]
 
 
 def _search(

@@ -3,12 +3,13 @@
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from mixfeed import checks
-from mixfeed.errors import AlreadyExists, InvalidArgument
+from mixfeed.errors import AlreadyExists, InvalidArgument, NotFound
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs import spec as specs
 from mixfeed_server.jobs.course import Course
@@ -20,8 +21,9 @@ from mixfeed_server.jobs.log import Fork, log_hash
 from mixfeed_server.jobs.marks import Mark, Marks
 from mixfeed_server.jobs.recipe import Recipe, Spec
 from mixfeed_server.jobs.shuffling import make_ingredients
-from mixfeed_server.jobs.sizes import check_all_from, check_some_step
+from mixfeed_server.jobs.sizes import check_all, check_some_step
 from mixfeed_server.jobs.stored import CURSOR, HEAD, LOG, RECIPE, Head, JobSpace
+from mixfeed_server.order import ENDLESS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,7 @@ def create(
             break
         course, marks = first_course(spec, library), Marks()
         if world_size is not None:
-            check_all_from(job_id, course, 0, world_size)
+            check_all(job_id, course, range(ENDLESS), world_size)
         Engine(job_id, course, marks, library).leave_marks()
         head = Head(identity=uuid.uuid4().hex, world_size=world_size or 1)
         if enter(jobs, job_id, course, head, StoredCursor(), marks.unsaved()):
@@ -78,11 +80,11 @@ def fork(jobs: Directory, job_id: str, request: ForkRequest) -> Job:
         head, _, engine = parent.view
         course = engine.course.extended([_fork_entry(parent, engine, request)])
         marks = parent.read_marks()
-        _check_not_empty(Engine(job_id, course, Marks(parent.space), jobs.library), request)
+        _check_first_step(Engine(job_id, course, Marks(parent.space), jobs.library), request)
         head = Head(identity=uuid.uuid4().hex, seal=request.at_step - 1, world_size=head.world_size)
         enter(jobs, job_id, course, head, StoredCursor(step=request.at_step), marks)
     job = jobs.fresh(job_id)
-    if not _is_that_fork(job, request):
+    if not _is_that_fork(jobs, job, request):
         raise AlreadyExists(
             f"Job {job_id!r} exists, and is not that fork of {request.parent!r}. "
             "Choose a new name, or delete the old job first."
@@ -121,7 +123,7 @@ def _fork_entry(parent: Job, engine: Engine, request: ForkRequest) -> Fork:
         id=uuid.uuid4().hex,
         time=time.time(),
         parent=parent.job_id,
-        parent_uid=parent.uid,
+        parent_identity=parent.head.identity,
         at_step=engine.course.skips.stream_step(step),
         skip_steps=checks.integer(
             "skip_steps", request.skip_steps, 0, engine.course.last_step - step
@@ -131,18 +133,22 @@ def _fork_entry(parent: Job, engine: Engine, request: ForkRequest) -> Fork:
     )
 
 
-def _check_not_empty(engine: Engine, request: ForkRequest) -> None:
+def _check_first_step(engine: Engine, request: ForkRequest) -> None:
     if request.skip_steps and engine.end_by(request.at_step) is not None:
         raise InvalidArgument(
             f"skip_steps={request.skip_steps} leaves nothing of job {request.parent!r} after step "
             f"{request.at_step}. Skip fewer steps."
         )
+    engine.stream.stretch_at(engine.course.positions(request.at_step).start)  # unless too far
 
 
-def _is_that_fork(job: Job, request: ForkRequest) -> bool:
+def _is_that_fork(jobs: Directory, job: Job, request: ForkRequest) -> bool:
     course = job.engine.course
     entry = next((entry for entry in reversed(course.log) if isinstance(entry, Fork)), None)
-    if entry is None or job.library.catalog.job_uid(request.parent) not in (None, entry.parent_uid):
+    if entry is None:
         return False
+    with suppress(NotFound):  # a fork outlives its parent
+        if jobs.fresh(request.parent).head.identity != entry.parent_identity:
+            return False
     made = (entry.parent, course.skips.job_step(entry.at_step), entry.skip_steps, entry.max_steps)
     return made == (request.parent, request.at_step, request.skip_steps, request.max_steps)

@@ -109,16 +109,26 @@ class Job:
                     return entry
         return None
 
-    def leave_marks(self) -> None:
-        self.engine.leave_marks()
-        if self._recipe.spec.schedule == "exact" and (marks := self._marks.unsaved()):
-            self.space.swap(RECIPE, self._raw_recipe, marks)  # unless the job is gone
-            self._marks.saved(marks)
+    def seal_before(self, step: int, history_hash: str) -> None:
+        """Check a reader's place. It has trained the steps below, maybe elsewhere, so seal them."""
+        while True:
+            head, _, engine = self.view
+            engine.check_history(step, history_hash)
+            if step <= head.seal + 1:
+                return
+            end = engine.end_by(step - 1)
+            if self._seal(engine, step - 1 if end is None else end, step - 1, by_loader=False):
+                return
 
-    def raise_seal(self, seal: int, log_hash: str) -> None:
-        """Seal steps that were handed out elsewhere, under the log with this hash."""
-        while (view := self.view).head.seal < seal and view.head.log_hash == log_hash:
-            self._replace_head(view, replace(view.head, seal=seal), {})
+    def leave_marks(self) -> None:
+        """Store the marks of the present history, in place of those that an edit outdated."""
+        engine = self.engine
+        engine.leave_marks()
+        if self._recipe.spec.schedule == "exact":
+            self.space.discard(self._marks.forget_outdated(engine.course.stream_hash))
+            if marks := self._marks.unsaved():
+                self.space.swap(RECIPE, self._raw_recipe, marks)  # unless the job is gone
+                self._marks.saved(marks)
 
     def set_world_size(self, world_size: int) -> None:
         while (view := self.view).head.world_size != world_size:

@@ -25,7 +25,7 @@ class Fork(_Entry, frozen=True, kw_only=True):
     """All before this entry was copied from the parent."""
 
     parent: str
-    parent_uid: str
+    parent_identity: str
     at_step: int  # a stream step
     skip_steps: int
     max_steps: int | None

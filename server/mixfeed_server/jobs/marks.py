@@ -55,9 +55,22 @@ class Marks:
             positions = positions[bisect_right(positions, after) : bisect_right(positions, last)]
         for position in reversed(positions):
             if (key := _key(position, hash_at(position))) in self._keys:
-                mark = self._unsaved.get(key) or self._stored(key)
-                return (position, mark) if mark else None
+                try:
+                    mark = self._unsaved.get(key) or self._stored(key)
+                except Unavailable:  # sealed steps outlast the store
+                    return None
+                if mark:
+                    return position, mark
         return None
+
+    def forget_outdated(self, hash_at: Callable[[int], str]) -> list[str]:
+        """Return the keys of the marks that belong to another stream."""
+        with self._lock:
+            self._positions = sorted(set(self._positions))
+            outdated = self._keys - {_key(each, hash_at(each)) for each in self._positions}
+            self._keys -= outdated
+            self._unsaved = {key: mark for key, mark in self._unsaved.items() if key in self._keys}
+        return list(outdated)
 
     def unsaved(self, last: int = ENDLESS) -> dict[str, Mark]:
         with self._lock:
@@ -69,8 +82,10 @@ class Marks:
                 self._unsaved.pop(key, None)
 
     def _stored(self, key: str) -> Mark | None:
-        with suppress(Unavailable):  # sealed steps outlast the store
-            return self._space.read_all([key], Mark).get(key) if self._space else None
+        if mark := self._space.read_all([key], Mark).get(key) if self._space else None:
+            return mark
+        with self._lock:
+            self._keys.discard(key)  # another server has removed it
         return None
 
 

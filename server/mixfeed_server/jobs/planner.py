@@ -31,7 +31,7 @@ class Planner:
     def __init__(self, course: Course, stream: Stream) -> None:
         self._course, self._stream = course, stream
         self.shuffler = Shuffler(course.spec.seed, list(map(_shuffle, course.datasets())))
-        is_wide = max(course.global_batch_sizes_from(0)) > _POSITIONS_PER_PLAN
+        is_wide = max(course.global_batch_sizes()) > _POSITIONS_PER_PLAN
         self._plans: Lru[int, Plan] = Lru(4 if is_wide else 16)
         self._locks = [threading.Lock() for _ in range(7)]
 

@@ -18,9 +18,9 @@ def check_divides(job_id: str, total: int, world_size: int, step: int | None = N
         )
 
 
-def check_all_from(job_id: str, course: Course, step: int, world_size: int) -> None:
-    """Check that this many ranks can train every step from here on."""
-    sizes = course.global_batch_sizes_from(step)
+def check_all(job_id: str, course: Course, steps: range, world_size: int) -> None:
+    """Check that this many ranks can train each of the steps."""
+    sizes = course.global_batch_sizes(steps.start, steps.stop)
     for size, first in sorted(sizes.items(), key=lambda item: item[1]):
         check_divides(job_id, size, world_size, first if course.changes else None)
     check_batch_bytes(course.sample_bytes(sizes[max(sizes)]) * max(sizes) // world_size)
@@ -29,7 +29,7 @@ def check_all_from(job_id: str, course: Course, step: int, world_size: int) -> N
 def check_some_step(job_id: str, course: Course, step: int, world_size: int) -> None:
     """A run may yet load a state from anywhere, so any of the job's batch sizes will do."""
     checks.integer("world_size", world_size, 1)
-    if all(size % world_size for size in course.global_batch_sizes_from(0)):
+    if all(size % world_size for size in course.global_batch_sizes()):
         check_divides(job_id, course.global_batch_size(step), world_size)
 
 

@@ -57,6 +57,10 @@ class JobSpace:
         is_done = self._store.swap(self._space, {key: expected}, encoded)
         return encoded.get(key, expected) if is_done else None
 
+    def discard(self, keys: Sequence[str]) -> None:
+        if keys:
+            self._store.swap(self._space, {}, dict.fromkeys(keys))
+
     def keys(self, prefix: str) -> list[str]:
         return self._store.keys(self._space, prefix)
 

@@ -48,10 +48,11 @@ class Slicing:
     def size(self, step: int) -> int:
         return self._leg(step).size
 
-    def sizes_from(self, step: int) -> dict[int, int]:
-        """Return each size that is in use from this step on, with a step that has it."""
-        legs = self._legs[bisect_right(self._legs, step, key=_STEP) - 1 :]
-        return {leg.size: max(leg.step, step) for leg in reversed(legs)}
+    def sizes(self, start: int, stop: int) -> dict[int, int]:
+        """Return each size that these steps have, with the first step that has it."""
+        first = bisect_right(self._legs, start, key=_STEP) - 1
+        legs = self._legs[first : max(bisect_left(self._legs, stop, key=_STEP), first + 1)]
+        return {leg.size: max(leg.step, start) for leg in reversed(legs)}
 
     def first_position(self, step: int) -> int:
         leg = self._leg(step)

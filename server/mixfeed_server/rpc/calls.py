@@ -49,6 +49,8 @@ class Calls:
         check_some_step(job.job_id, engine.course, step, world_size)
         mix.check_rank(request.rank, world_size)
         history_hash = engine.course.history_hash(step)
+        if request.history_hash:
+            job.seal_before(step, history_hash)
         return pb.OpenLoaderResponse(
             place=pb.Place(
                 job_id=job.job_id, step=step, history_hash=history_hash, identity=head.identity
@@ -76,7 +78,7 @@ class Calls:
     def _job_at(self, place: pb.Place) -> Job:
         def checked(job: Job) -> Job:
             job.check_identity(place.identity)
-            job.engine.check_history(place.step, place.history_hash)
+            job.seal_before(place.step, place.history_hash)
             return job
 
         return self._jobs.with_job(place.job_id, checked)
