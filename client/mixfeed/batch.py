@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from mixfeed import checks
 from mixfeed.errors import InvalidArgument, Unavailable
 from mixfeed.records import decode_record
 from mixfeed.wire import take_field
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
+
+_IGNORED_LABEL = -100
 
 
 class Batch:
@@ -41,6 +44,7 @@ class Batch:
         self._datasets, self._epochs = message.datasets, message.epochs
         self._document_starts, self._padding = message.document_starts, message.padding
         self._indices, self._ends = message.indices, message.ends
+        self._seed, self._overlap = message.seed, message.overlap
         if digest_of(self._dtype, self._ends, self._data) != self.digest:
             raise Unavailable(f"Step {self.step} was damaged on its way from the server.")
 
@@ -68,7 +72,16 @@ class Batch:
     @cached_property
     def mask(self) -> NDArray[np.bool_]:
         """For each sample, False if it is a copy that only fills a padded last step."""
-        return np.arange(len(self)) < len(self) - self._padding
+        return np.repeat([True, False], [len(self) - self._padding, self._padding])
+
+    @cached_property
+    def seeds(self) -> list[int]:
+        """For each sample, a number below 2^63 that depends only on its position and the job's
+        seed. Augmentation that is seeded with it is the same on any world size."""
+        positions = range(self.position, self.position + len(self))
+        return [
+            xxhash.xxh3_64_intdigest(at.to_bytes(8, "little"), self._seed) >> 1 for at in positions
+        ]
 
     @cached_property
     def tokens(self) -> NDArray[np.integer]:
@@ -93,12 +106,60 @@ class Batch:
         starts = np.repeat(self.cu_seqlens[:-1], np.diff(self.cu_seqlens))
         return (np.arange(self.tokens.size) - starts).reshape(self.tokens.shape)
 
+    def arrays(self, dtype: DTypeLike = "int32") -> dict[str, NDArray[np.integer]]:
+        """Return `input_ids`, `labels` and `position_ids`, each [batch size, seq_len].
+
+        With an overlap, each label is the next token. Without, labels equal the inputs, for
+        models that shift them themselves. Padding has the label -100, which losses ignore.
+        """
+        tokens, kind = self.tokens, np.dtype(dtype)
+        is_safe = kind.kind == "i" and (
+            np.can_cast(tokens.dtype, kind) or tokens.max() <= np.iinfo(kind.name).max
+        )
+        if not is_safe:
+            raise InvalidArgument(f"dtype={kind.name!r} cannot hold these labels. Use 'int64'.")
+        seq_len, shift = tokens.shape[1] - self._overlap, min(self._overlap, 1)
+        labels = tokens[:, shift : seq_len + shift].astype(kind)
+        labels[~self.mask] = _IGNORED_LABEL
+        return {
+            "input_ids": tokens[:, :seq_len].astype(kind),
+            "labels": labels,
+            "position_ids": self.position_ids[:, :seq_len].astype(kind),
+        }
+
+    def split(self, size: int) -> list["Batch"]:
+        """Return micro-batches of this many samples, in order. The last may have fewer."""
+        size = checks.integer("size", size, 1)
+        return [
+            self._part(start, min(start + size, len(self))) for start in range(0, len(self), size)
+        ]
+
     def records(self) -> list[Any]:
         """Return a record job's samples, decoded."""
         if self._dtype:
             raise _WrongKind("This batch holds tokens, not records. Use batch.tokens.")
         data, edges = memoryview(self._data), [0, *_unpacked(self._ends, "<i8")]
         return [decode_record(data[start:end]) for start, end in itertools.pairwise(edges)]
+
+    def _part(self, start: int, stop: int) -> "Batch":
+        part = Batch.__new__(Batch)
+        vars(part).update(
+            {k: v for k, v in vars(self).items() if not hasattr(Batch, k)}
+        )  # no caches
+        edges = np.frombuffer(bytes(8) + self._ends, "<i8")[start : stop + 1]
+        part._data, part._ends = self._data[edges[0] : edges[-1]], (edges[1:] - edges[0]).tobytes()
+        part._datasets = self._datasets[4 * start : 4 * stop]
+        part._epochs, part._indices = (
+            each[8 * start : 8 * stop] for each in (self._epochs, self._indices)
+        )
+        if self._document_starts:
+            starts, width = np.frombuffer(self._document_starts, "<i4"), self.tokens.shape[1]
+            first, last = starts.searchsorted([start * width, stop * width])
+            part._document_starts = (starts[first:last] - start * width).tobytes()
+        part._padding = int(np.count_nonzero(~self.mask[start:stop]))
+        part.position, part.byte_count = self.position + start, len(part._data)
+        part.digest = digest_of(self._dtype, part._ends, part._data)
+        return part
 
 
 class _WrongKind(InvalidArgument, AttributeError):

@@ -101,6 +101,12 @@ def name(field: str, value: object) -> str:
     return value
 
 
+def function(field: str, value: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    if not callable(value):
+        raise InvalidArgument(f"{field}={show(value)} is not a function.")
+    return value
+
+
 def path(field: str, value: object) -> str:
     value = text(field, os.fspath(value) if isinstance(value, os.PathLike) else value)
     if not value or "\0" in value:

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
@@ -15,6 +15,7 @@ from mixfeed.info import DatasetInfo, JobInfo, dataset_info, job_info
 from mixfeed.inspecting import Inspecting
 from mixfeed.job_requests import SPEC_OPTIONS, spec_message
 from mixfeed.loader import Loader
+from mixfeed.ranks import find_seat
 from mixfeed.registration import make_request, register
 from mixfeed.steering import Steering
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
@@ -37,7 +38,7 @@ class Client(Steering, Inspecting):
         if address is None:
             address = os.environ.get("MIXFEED_SERVER") or DEFAULT_ADDRESS
         self._connection = Connection(address, timeout)
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._loaders: weakref.WeakSet[Loader[Any]] = weakref.WeakSet()
 
     @checks.known_options
     def add_dataset(
@@ -182,34 +183,48 @@ class Client(Steering, Inspecting):
     def loader(
         self,
         job_id: str,
-        rank: int,
+        rank: int | None = None,
         *,
         world_size: int | None = None,
+        group: Any = None,
+        mesh_dim: str | Sequence[str] | None = None,
         start_step: int | None = None,
         prefetch: int | None = None,
-        auto_commit: bool = True,
-    ) -> Loader:
+        auto_commit: bool | None = None,
+        collate: Callable[[Batch], Any] | None = None,
+    ) -> Loader[Any]:
         """Return an iterator over a rank's batches.
 
         Args:
-            world_size: The default is the job's.
+            rank: Without it, rank and world size are those of torch.distributed, torchrun or
+                Slurm, or else 0 and 1.
+            world_size: With a `rank`, the default is the job's.
+            group: Instead of both: the data-parallel process group, or a device mesh.
+            mesh_dim: The name or names of the mesh's data-parallel dimensions.
             start_step: The default is the job's cursor. A loaded state overrides both.
             prefetch: The most batches to fetch ahead of the trainer. By default that is 8, and
                 grows while the trainer has to wait, to at most 256 batches or 32 MiB.
             auto_commit: Report each step as trained when the next is asked for, or when the
-                loader's `with` block ends without an exception.
+                loader's `with` block ends without an exception. It is on by default; with a
+                `group`, for one of the processes that share a rank.
+            collate: Turns each `Batch` into what the loop gets, on a background thread.
         """
+        seat = find_seat(rank, world_size, group, mesh_dim)
         request = pb.OpenLoaderRequest(
             job_id=checks.name("job_id", job_id),
-            rank=checks.integer("rank", rank),
-            world_size=checks.optional_integer("world_size", world_size, 1),
+            rank=seat.rank,
+            world_size=seat.world_size,
             step=checks.optional_integer("start_step", start_step),
         )
         if prefetch is not None:
             prefetch = checks.integer("prefetch", prefetch, 0, checks.MAX_PREFETCH)
-        loader = Loader(
-            self._connection, request, prefetch, checks.boolean("auto_commit", auto_commit)
+        reports = (
+            seat.is_first_peer
+            if auto_commit is None
+            else checks.boolean("auto_commit", auto_commit)
         )
+        collate = None if collate is None else checks.function("collate", collate)
+        loader = Loader(self._connection, request, prefetch, reports, collate)
         self._loaders.add(loader)
         return loader
 

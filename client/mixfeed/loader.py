@@ -2,10 +2,11 @@
 
 import logging
 import threading
+import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import Annotated, Any, Literal, NoReturn, Self
+from typing import Annotated, Any, Generic, Literal, NoReturn, Self, TypeVar
 
 import msgspec
 
@@ -23,6 +24,8 @@ _log = logging.getLogger("mixfeed")
 
 _JOIN_SECONDS = 1
 _HASTY_FLUSH_SECONDS = 2  # a program that is failing should not linger
+
+_Item = TypeVar("_Item")
 
 
 class _State(msgspec.Struct, forbid_unknown_fields=True):
@@ -51,8 +54,7 @@ class _Workers:
             for worker in workers:
                 worker.stop()
         for worker in workers:
-            # Bounded, since a signal handler may be closing us while we hold the worker's lock.
-            worker.thread.join(_JOIN_SECONDS)
+            _join(worker.threads)
 
     def abandon(self) -> None:
         """Collection can happen on any thread, even on one that `finish` would wait for."""
@@ -62,11 +64,14 @@ class _Workers:
             threading.Thread(target=self.finish, daemon=True).start()
 
 
-class Loader:
+class Loader(Generic[_Item]):
     """An iterator of batches, fetched ahead in the background. Get one from `Client.loader`.
 
     Save `state_dict()` with each checkpoint and load it on resume. The job's cursor cannot know
     that a model was rolled back, so a checkpoint's state always wins over it.
+
+    Attributes:
+        seconds_waited: How long training has spent waiting for batches, the first included.
     """
 
     _place: Place
@@ -77,7 +82,9 @@ class Loader:
         request: pb.OpenLoaderRequest,
         prefetch: int | None,
         auto_commit: bool,
+        collate: Callable[[Batch], _Item] | None,
     ) -> None:
+        self._collate, self.seconds_waited = collate, 0.0
         self._connection, self._prefetch, self._auto_commit = connection, prefetch, auto_commit
         self.job_id, self.rank = request.job_id, request.rank
         opened = connection.call("OpenLoader", request)
@@ -92,11 +99,17 @@ class Loader:
         """The step of the next batch."""
         return self._place.step
 
-    def __iter__(self) -> Iterator[Batch]:
-        # Not `self`, because `yield from loader` would close it when its consumer stops.
-        return iter(self.__next__, None)
+    def __iter__(self) -> Iterator[_Item]:
+        return _Batches(self)
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> _Item:
+        started = time.perf_counter()
+        try:
+            return self._next()
+        finally:
+            self.seconds_waited += time.perf_counter() - started
+
+    def _next(self) -> _Item:
         self._check_open()
         # Asking for a batch says that the last one is done.
         self._report_done()
@@ -104,8 +117,9 @@ class Loader:
         if workers.prefetcher is None:
             depth = Depth(self._prefetch, self._prefetch_bytes)
             workers.prefetcher = Prefetcher(
-                self._connection, self._place, self.rank, self.world_size, depth
+                self._connection, self._place, self.rank, self.world_size, depth, self._collate
             )
+        batch: _Item
         try:
             batch, self._place = workers.prefetcher.take()
         except BaseException as error:
@@ -113,7 +127,7 @@ class Loader:
             if prefetcher := workers.prefetcher:
                 workers.prefetcher = None
                 prefetcher.stop()
-                prefetcher.thread.join(_JOIN_SECONDS)
+                _join(prefetcher.threads)
             if isinstance(error, EndOfJob):
                 _flush_or_warn(workers.reporter, self._connection.patience())
                 self._warn_if_nothing_was_left()
@@ -223,6 +237,25 @@ class Loader:
         self._connection.check()
         if not self._finalizer.alive:
             raise MixfeedError("The loader is closed.")
+
+
+class _Batches(Generic[_Item]):
+    """Stands in for a loader in a `for` loop, since `yield from loader` would close the loader."""
+
+    def __init__(self, loader: Loader[_Item]) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _Item:
+        return next(self._loader)
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        # Bounded, since a signal handler may be closing us while we hold the thread's lock.
+        thread.join(_JOIN_SECONDS)
 
 
 def _flush_or_warn(reporter: Reporter | None, patience: Patience) -> None:

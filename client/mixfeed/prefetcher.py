@@ -1,13 +1,16 @@
 """Streams a rank's batches on a background thread, and reconnects where it left off."""
 
+import itertools
 import queue
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grpc
 
 from mixfeed.batch import Batch, read_stream_response
+from mixfeed.collator import AHEAD, Collator
 from mixfeed.connection import Connection, translated
 from mixfeed.depth import Depth
 from mixfeed.errors import MixfeedError, StateMismatch, Unavailable
@@ -34,10 +37,17 @@ class Prefetcher:
     """The thread never gives up on an absent server. Only a trainer that is waiting does."""
 
     def __init__(
-        self, connection: Connection, start: Place, rank: int, world_size: int, depth: Depth
+        self,
+        connection: Connection,
+        start: Place,
+        rank: int,
+        world_size: int,
+        depth: Depth,
+        collate: Callable[[Batch], Any] | None,
     ) -> None:
         self._connection, self._rank, self._world_size = connection, rank, world_size
         self._depth = depth
+        self._collator = Collator(collate) if collate else None
         # Entered directly: a Condition's own `with` is Python code, which Ctrl-C can cut in two.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -48,11 +58,15 @@ class Prefetcher:
         self._call: Any = None
         self._outage = ""
         self._error: BaseException | None = None
-        self.thread = threading.Thread(target=self._run, name="mixfeed-prefetch", daemon=True)
-        self.thread.start()
+        self._thread = threading.Thread(target=self._run, name="mixfeed-prefetch", daemon=True)
+        self._thread.start()
 
-    def take(self) -> tuple[Batch, Place]:
-        """Return the next batch, and the place after it."""
+    @property
+    def threads(self) -> list[threading.Thread]:
+        return [self._thread] if self._collator is None else [self._thread, self._collator.thread]
+
+    def take(self) -> tuple[Any, Place]:
+        """Return the next batch, collated if need be, and the place after it."""
         with self._lock:
             if had_to_wait := not self._ready:
                 self._ask(self._received.step + 1)
@@ -62,14 +76,26 @@ class Prefetcher:
             # Asking for half a window at a time lets the server seal and send in bulk.
             if self._until_step - place.step <= self._depth.batches // 2:
                 self._ask(place.step + self._depth.batches)
-            return batch, place
+            if self._collator is None:
+                return batch, place
+            collated = self._collator.take()
+            self._feed_collator()
+        return collated.result(), place
 
     def stop(self) -> None:
         with self._lock:
             self._error = self._error or MixfeedError("The loader is closed.")
             if self._call:
                 self._call.cancel()
+            if self._collator is not None:
+                self._collator.stop()
+            self._ready.clear()
             self._changed.notify_all()
+
+    def _feed_collator(self) -> None:
+        if self._collator is not None:
+            for batch, _ in itertools.islice(self._ready, len(self._collator), AHEAD):
+                self._collator.put(batch)
 
     def _ask(self, until_step: int) -> None:
         if until_step > self._until_step:
@@ -137,5 +163,6 @@ class Prefetcher:
         with self._lock:
             if not self._error:
                 self._ready.extend(arrived)
+                self._feed_collator()
                 self._received, self._outage = place, ""
                 self._changed.notify_all()

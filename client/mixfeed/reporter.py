@@ -34,8 +34,8 @@ class Reporter:
         self._call: Any = None
         self._outage = ""
         self._is_stopped = self._is_urgent = False
-        self.thread = threading.Thread(target=self._run, name="mixfeed-report", daemon=True)
-        self.thread.start()
+        self.threads = [threading.Thread(target=self._run, name="mixfeed-report", daemon=True)]
+        self.threads[0].start()
 
     def done_before(self, place: Place) -> None:
         with self._lock:

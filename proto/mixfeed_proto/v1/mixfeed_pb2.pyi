@@ -1472,6 +1472,8 @@ class Batch(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     DOCUMENT_STARTS_FIELD_NUMBER: builtins.int
     PADDING_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    OVERLAP_FIELD_NUMBER: builtins.int
     step: builtins.int
     rank: builtins.int
     world_size: builtins.int
@@ -1501,6 +1503,9 @@ class Batch(google.protobuf.message.Message):
     """Ascending int32: each token of `data` that is the first of a document, where that is known."""
     padding: builtins.int
     """How many samples at the end only fill a padded last step. They repeat that step's first ones."""
+    seed: builtins.int
+    """The job's. Each sample of tokens has `overlap` more than the model's input."""
+    overlap: builtins.int
     @property
     def dataset_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The datasets that occur in this batch."""
@@ -1523,8 +1528,10 @@ class Batch(google.protobuf.message.Message):
         digest: builtins.str = ...,
         document_starts: builtins.bytes = ...,
         padding: builtins.int = ...,
+        seed: builtins.int = ...,
+        overlap: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "dataset_names", b"dataset_names", "datasets", b"datasets", "digest", b"digest", "document_starts", b"document_starts", "dtype", b"dtype", "ends", b"ends", "epochs", b"epochs", "indices", b"indices", "next_history_hash", b"next_history_hash", "padding", b"padding", "position", b"position", "rank", b"rank", "step", b"step", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "dataset_names", b"dataset_names", "datasets", b"datasets", "digest", b"digest", "document_starts", b"document_starts", "dtype", b"dtype", "ends", b"ends", "epochs", b"epochs", "indices", b"indices", "next_history_hash", b"next_history_hash", "overlap", b"overlap", "padding", b"padding", "position", b"position", "rank", b"rank", "seed", b"seed", "step", b"step", "world_size", b"world_size"]) -> None: ...
 
 global___Batch = Batch
 

@@ -51,6 +51,8 @@ def _parts(batches: Batches) -> Iterator[tuple[bytes, bytes | memoryview]]:
             ends=packed_ends,
             dtype=dtype,
             padding=paddings[row],
+            seed=course.spec.seed,
+            overlap=course.spec.overlap,
             document_starts=b"" if documents is None else documents.astype("<i4").tobytes(),
             digest=digest_of(dtype, packed_ends, data),
         )

@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import pytest
+
+from mixfeed import InvalidArgument
+from mixfeed.ranks import find_seat
+
+SLURM = {"SLURM_PROCID": "3", "SLURM_NTASKS": "8"}
+
+
+@pytest.fixture
+def seat(monkeypatch):
+    def seat(variables, rank=None, world_size=None, group=None, mesh_dim=None):
+        monkeypatch.setattr("os.environ", variables)
+        return find_seat(rank, world_size, group, mesh_dim)[:2]
+
+    return seat
+
+
+def test_launchers_are_asked_in_order(seat):
+    assert seat({}) == (0, 1)
+    assert seat(SLURM) == seat(SLURM, world_size=8) == (3, 8)
+    assert seat(SLURM | {"SLURM_STEP_NUM_TASKS": "4"}) == (3, 4)
+    assert seat(SLURM | {"RANK": "25", "WORLD_SIZE": "64"}) == (25, 64)
+    assert seat(SLURM, rank=1) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "message"),
+    [
+        (SLURM, {"world_size": 2}, "one of 8. Give its rank too"),
+        ({"WORLD_SIZE": "4", "LOCAL_RANK": "1"}, {}, "RANK is not"),
+        ({"RANK": "one", "WORLD_SIZE": "2"}, {}, "RANK is 'one'"),
+        ({}, {"group": "dp"}, "neither a process group"),
+        ({}, {"group": "dp", "rank": 0}, "not both"),
+        ({}, {"mesh_dim": "dp"}, "needs a device mesh"),
+    ],
+)
+def test_a_seat_is_never_guessed(seat, variables, options, message):
+    with pytest.raises(InvalidArgument, match=message):
+        seat(variables, **options)
+
+
+def test_importing_mixfeed_leaves_torch_alone(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    program = "import mixfeed, mixfeed.ranks; mixfeed.ranks.find_seat(None, None, None, None)"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
