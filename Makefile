@@ -2,14 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format check-install bench stubs clean
+.PHONY: demo train-demo test test-all lint format check-install bench stubs clean
 
 demo: .venv/.server
 	$(BIN)/python examples/demo.py
 
+train-demo: .venv/.trainers
+	$(BIN)/python examples/train_demo/run.py
+
 test: .venv/.dev
 	$(BIN)/python -m tests.support.redis_install
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 3 --ignore tests/heavy
+
+test-all: test .venv/.trainers
+	$(BIN)/pytest --numprocesses 2 tests/heavy
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -52,6 +58,10 @@ endef
 
 .venv/.dev: .venv/.server
 	$(BIN)/pip install --quiet --group dev
+	@touch $@
+
+.venv/.trainers: .venv/.server
+	$(BIN)/pip install --quiet --group trainers
 	@touch $@
 
 .venv-stubs/.ready: pyproject.toml

@@ -16,7 +16,6 @@ from mixfeed_server.datasets.storage.roots import DataRoots
 from mixfeed_server.formats.registry import record_formats
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.options import ServerOptions, parse_options
-from mixfeed_server.rpc.server import serve
 from mixfeed_server.store.interface import Store
 from mixfeed_server.store.sqlite import SqliteStore
 
@@ -31,12 +30,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MixfeedError as error:
         print(f"mixfeed-server: error: {error}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:
+        print(f"mixfeed-server: error: {missing_extra(error)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0
 
 
 def _run(options: ServerOptions) -> None:
+    from mixfeed_server.rpc.server import serve  # needs the [server] extra
+
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("mixfeed_server").setLevel(options.log_level.upper())
     options.listen.check(options.insecure)
@@ -60,10 +64,8 @@ def _run(options: ServerOptions) -> None:
 def _open_store(options: ServerOptions) -> Store:
     if not options.store:
         return SqliteStore(options.state_dir / "mixfeed.sqlite")
-    try:
-        from mixfeed_server.store.redis import RedisStore
-    except ModuleNotFoundError as error:
-        raise missing_extra(error) from None
+    from mixfeed_server.store.redis import RedisStore
+
     store, deadline = RedisStore(options.store), time.monotonic() + _STORE_WAIT_SECONDS
     while True:
         try:

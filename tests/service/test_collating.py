@@ -93,7 +93,9 @@ def test_a_trainer_ends_though_its_server_is_frozen(stocked, server, ending):
             sum(loader)
     """
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-c", program, server.address], text=True, **pipes) as trainer:
+    with subprocess.Popen(
+        [sys.executable, "-c", program, server.address], text=True, **pipes
+    ) as trainer:
         assert trainer.stdout.readline() == "48\n"
         server.process.send_signal(signal.SIGSTOP)
         print(ending, file=trainer.stdin, flush=True)

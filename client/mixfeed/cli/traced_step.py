@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from mixfeed.batch import Batch, digest_of
+from mixfeed.batch import Batch
 from mixfeed.client import Client
 from mixfeed.errors import InvalidArgument, StateMismatch
 from mixfeed.info import JobInfo
@@ -79,20 +77,8 @@ def _has_same_data(before: JobInfo, after: JobInfo) -> bool:
 def _by_rank(
     traces: list[SampleTrace], batches: list[Batch], per_rank: int, world_size: int
 ) -> Iterator[TracedBatch]:
-    done = 0
-    for batch in batches:
-        samples = list(batch.tokens) if hasattr(batch, "tokens") else batch.records()
-        for first in range(0, len(batch), per_rank):
-            own, digest = traces[done : done + per_rank], _digest(batch, first, first + per_rank)
-            yield TracedBatch(
-                own[0].rank, world_size, digest, own, samples[first : first + per_rank]
-            )
-            done += per_rank
-
-
-def _digest(batch: Batch, first: int, stop: int) -> str:
-    """Return the digest that a batch of only these samples has."""
-    ends = np.frombuffer(batch._ends, "<i8")
-    start = int(ends[first - 1]) if first else 0
-    data = memoryview(batch._data)[start : int(ends[stop - 1])]
-    return digest_of(batch._dtype, (ends[first:stop] - start).astype("<i8").tobytes(), data)
+    parts = (part for batch in batches for part in batch.split(per_rank))
+    for first, part in zip(range(0, len(traces), per_rank), parts, strict=True):
+        own = traces[first : first + per_rank]
+        samples = list(part.tokens) if hasattr(part, "tokens") else part.records()
+        yield TracedBatch(own[0].rank, world_size, part.digest, own, samples)

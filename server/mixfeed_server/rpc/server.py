@@ -6,6 +6,7 @@ import signal
 
 import grpc
 from google.protobuf.message import Message
+from grpc_reflection.v1alpha import reflection
 
 from mixfeed.errors import InvalidArgument
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
@@ -16,6 +17,7 @@ from mixfeed_server.rpc.service import Service
 
 _log = logging.getLogger(__name__)
 
+_SERVICE = pb.DESCRIPTOR.services_by_name["Mixfeed"]
 _DRAIN_SECONDS = 10
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -39,6 +41,7 @@ async def serve(address: Address, library: Library, jobs: Directory) -> None:
     server = grpc.aio.server(options=_OPTIONS)
     service = Service(library, jobs)
     server.add_generic_rpc_handlers([_handlers(service)])
+    reflection.enable_server_reflection([_SERVICE.full_name, reflection.SERVICE_NAME], server)
     try:
         port = server.add_insecure_port(str(address))
     except RuntimeError:
@@ -56,9 +59,8 @@ async def serve(address: Address, library: Library, jobs: Directory) -> None:
 
 def _handlers(service: Service) -> grpc.GenericRpcHandler:
     """Bind each RPC as the generated code would, but let a handler serialise its own response."""
-    described = pb.DESCRIPTOR.services_by_name["Mixfeed"]
     handlers = {}
-    for method in described.methods:
+    for method in _SERVICE.methods:
         takes = "stream" if method.client_streaming else "unary"
         gives = "stream" if method.server_streaming else "unary"
         handlers[method.name] = getattr(grpc, f"{takes}_{gives}_rpc_method_handler")(
@@ -66,7 +68,7 @@ def _handlers(service: Service) -> grpc.GenericRpcHandler:
             getattr(pb, method.input_type.name).FromString,
             _serialise,
         )
-    return grpc.method_handlers_generic_handler(described.full_name, handlers)
+    return grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
 
 
 def _serialise(response: Message | bytes) -> bytes:
