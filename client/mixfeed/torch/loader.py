@@ -6,18 +6,16 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from mixfeed import checks
 from mixfeed.batch import Batch
 from mixfeed.client import Client
 from mixfeed.errors import InvalidArgument, MixfeedError
-from mixfeed.torch.tensors import pinned, to_tensors
+from mixfeed.loader import _Batches
+from mixfeed.torch.misuse import NO_WORKERS, check_not_in_worker, check_reader
+from mixfeed.torch.tensors import Pinner, to_tensors
 
-_NO_WORKERS = (
-    "A mixfeed loader cannot be read from DataLoader workers: each would repeat the others' "
-    "samples. Use num_workers=0, or no DataLoader at all. It prefetches and collates on its own."
-)
 
 
 class TorchLoader(IterableDataset[Any]):
@@ -54,7 +52,7 @@ class TorchLoader(IterableDataset[Any]):
         prefetch: int | None = None,
         auto_commit: bool | None = None,
     ) -> None:
-        _check_not_in_worker()
+        check_not_in_worker()
         if not isinstance(client, Client):
             raise InvalidArgument(f"client={checks.show(client)} is not a mixfeed.Client.")
         must_pin = (
@@ -64,11 +62,12 @@ class TorchLoader(IterableDataset[Any]):
         )
         if must_pin and not torch.accelerator.is_available():
             raise InvalidArgument("pin_memory=True needs a GPU, and torch finds none.")
+        self._pinner = Pinner() if must_pin else None
         prepare = partial(
             _prepare,
-            checks.function("collate", collate or _usual_collate),
+            checks.function("collate", _usual_collate if collate is None else collate),
             checks.optional_integer("micro_batch_size", micro_batch_size, 1),
-            _Pinner() if must_pin else None,
+            self._pinner,
         )
         self._loader = client.loader(
             job_id,
@@ -94,11 +93,13 @@ class TorchLoader(IterableDataset[Any]):
         return self._loader.seconds_waited
 
     def __iter__(self) -> Iterator[Any]:
-        _check_not_in_worker()
-        return iter(self._loader)
+        check_reader()
+        return _Batches(self)
 
     def __next__(self) -> Any:
-        _check_not_in_worker()
+        check_not_in_worker()
+        if self._pinner:
+            self._pinner.follow_this_thread()
         return next(self._loader)
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,26 +126,11 @@ class TorchLoader(IterableDataset[Any]):
         self._loader.__exit__(kind, error, traceback)
 
     def __reduce__(self) -> NoReturn:
-        raise MixfeedError(f"{_NO_WORKERS} To checkpoint it, save its state_dict().")
-
-
-class _Pinner:
-    """Pins on the trainer's GPU. A new thread starts on GPU 0, and would open a context there."""
-
-    def __init__(self) -> None:
-        self.device = 0
-        self.follow_this_thread()
-
-    def follow_this_thread(self) -> None:
-        self.device = torch.accelerator.current_device_index()
-
-    def __call__(self, value: Any) -> Any:
-        torch.accelerator.set_device_index(self.device)
-        return pinned(value)
+        raise MixfeedError(f"{NO_WORKERS} To checkpoint it, save its state_dict().")
 
 
 def _prepare(
-    collate: Callable[[Batch], Any], micro_batch_size: int | None, pin: _Pinner | None, batch: Batch
+    collate: Callable[[Batch], Any], micro_batch_size: int | None, pin: Pinner | None, batch: Batch
 ) -> Any:
     collated = (
         list(map(collate, batch.split(micro_batch_size))) if micro_batch_size else collate(batch)
@@ -154,8 +140,3 @@ def _prepare(
 
 def _usual_collate(batch: Batch) -> Any:
     return to_tensors(batch) if hasattr(batch, "tokens") else batch.records()
-
-
-def _check_not_in_worker() -> None:
-    if get_worker_info() is not None:
-        raise MixfeedError(_NO_WORKERS)
