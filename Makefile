@@ -33,6 +33,7 @@ check-install:
 bench: .venv/.dev
 	$(BIN)/python -m tests.support.redis_install
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.schedules
 	$(BIN)/python -m benchmarks.phases
 	$(BIN)/python -m benchmarks.scale
