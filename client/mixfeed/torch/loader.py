@@ -12,10 +12,8 @@ from mixfeed import checks
 from mixfeed.batch import Batch
 from mixfeed.client import Client
 from mixfeed.errors import InvalidArgument, MixfeedError
-from mixfeed.loader import _Batches
 from mixfeed.torch.misuse import NO_WORKERS, check_not_in_worker, check_reader
 from mixfeed.torch.tensors import Pinner, to_tensors
-
 
 
 class TorchLoader(IterableDataset[Any]):
@@ -93,7 +91,7 @@ class TorchLoader(IterableDataset[Any]):
         return self._loader.seconds_waited
 
     def __iter__(self) -> Iterator[Any]:
-        check_reader()
+        check_not_in_worker()
         return _Batches(self)
 
     def __next__(self) -> Any:
@@ -127,6 +125,22 @@ class TorchLoader(IterableDataset[Any]):
 
     def __reduce__(self) -> NoReturn:
         raise MixfeedError(f"{NO_WORKERS} To checkpoint it, save its state_dict().")
+
+
+class _Batches:
+    """Checks its reader at the first batch, since Lightning hides an error from `iter()`."""
+
+    def __init__(self, loader: TorchLoader) -> None:
+        self._loader, self._is_checked = loader, False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._is_checked:
+            check_reader()
+            self._is_checked = True
+        return next(self._loader)
 
 
 def _prepare(

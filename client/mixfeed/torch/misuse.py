@@ -1,5 +1,6 @@
 """Refuses readers that would repeat, lose or reshape a loader's batches without a word."""
 
+import inspect
 import traceback
 
 from torch.utils.data import get_worker_info
@@ -21,9 +22,10 @@ def check_not_in_worker() -> None:
 
 
 def check_reader() -> None:
-    check_not_in_worker()
     # Neither library tells a dataset who reads it, so only the call stack can.
-    for frame, _ in reversed(list(traceback.walk_stack(None))):  # the outermost knows the fix
+    for frame, _ in reversed(
+        list(traceback.walk_stack(inspect.currentframe()))
+    ):  # the outermost knows the fix
         if frame.f_globals.get("__name__") == "accelerate.data_loader":
             raise MixfeedError(
                 "A TorchLoader cannot be read through accelerator.prepare(DataLoader(...)), "
@@ -36,7 +38,9 @@ def check_reader() -> None:
                 "Lightning's Trainer reads ahead, so with a TorchLoader each resume would lose a "
                 "batch. Give it datamodule=mixfeed.lightning.JobDataModule(job_id) instead."
             )
-        if module == _DATALOADER_FETCHERS and frame.f_locals.get("auto_collation"):
+        if module == _DATALOADER_FETCHERS and getattr(
+            frame.f_locals.get("self"), "auto_collation", False
+        ):
             raise MixfeedError(
                 "A TorchLoader yields whole batches, which this DataLoader would batch again. "
                 "Give the DataLoader batch_size=None, or iterate over the TorchLoader itself."

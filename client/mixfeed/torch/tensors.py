@@ -13,8 +13,23 @@ def to_tensors(batch: Batch) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array) for name, array in batch.arrays("int64").items()}
 
 
+class Pinner:
+    """Pins on the trainer's GPU. A new thread starts on GPU 0, and would open a context there."""
+
+    _device: int
+
+    def follow_this_thread(self) -> None:
+        self._device = torch.accelerator.current_device_index()
+
+    def __call__(self, value: Any) -> Any:
+        torch.accelerator.set_device_index(self._device)
+        return pinned(value)
+
+
 def pinned(value: Any) -> Any:
     """Return the value with its tensors in page-locked memory, from which a GPU copies faster."""
+    if isinstance(value, torch.Tensor) and not value.is_cpu:  # collate has moved it already
+        return value
     if hasattr(value, "pin_memory"):
         return value.pin_memory()
     if isinstance(value, Mapping):
