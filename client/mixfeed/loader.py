@@ -75,6 +75,7 @@ class Loader(Generic[_Item]):
     """
 
     _place: Place
+    _trained: Place | None  # set by an integration whose framework reads ahead of its training
 
     def __init__(
         self,
@@ -137,7 +138,8 @@ class Loader(Generic[_Item]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON-able state. It is the same on every rank and world size."""
-        return msgspec.structs.asdict(_State(1, self.job_id, self.step, self._place.history_hash))
+        done = self._done
+        return msgspec.structs.asdict(_State(1, self.job_id, done.step, done.history_hash))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state, in any job that has the same history up to its step."""
@@ -162,10 +164,10 @@ class Loader(Generic[_Item]):
         self._check_open()
         if reporter := self._report_done():
             reporter.flush(self._connection.patience())
-        revision = self._reopen(self._place.step, self._place.history_hash).revision
+        revision = self._reopen(self._done.step, self._done.history_hash).revision
         while True:
             request = pb.CommitRequest(
-                place=self._place.message(), seen_revision=revision, by_reporter=bool(reporter)
+                place=self._done.message(), seen_revision=revision, by_reporter=bool(reporter)
             )
             answer = self._connection.call("Commit", request)
             if answer.outcome == pb.CursorWrite.OUTCOME_ACCEPTED:
@@ -196,7 +198,12 @@ class Loader(Generic[_Item]):
     def __reduce__(self) -> NoReturn:
         raise MixfeedError("A loader cannot be copied to another process. Send its state_dict().")
 
+    @property
+    def _done(self) -> Place:
+        return self._trained or self._place
+
     def _move_to(self, opened: pb.OpenLoaderResponse) -> None:
+        self._trained = None
         self._place = Place(
             self.job_id, opened.place.step, opened.place.history_hash, opened.place.identity
         )
@@ -216,10 +223,10 @@ class Loader(Generic[_Item]):
     def _report_done(self) -> Reporter | None:
         workers = self._workers
         if workers.reporter:
-            workers.reporter.done_before(self._place)
+            workers.reporter.done_before(self._done)
         elif self._auto_commit:
             workers.reporter = Reporter(
-                self._connection, self._place, self.rank, self.world_size, self._revision
+                self._connection, self._done, self.rank, self.world_size, self._revision
             )
         return workers.reporter
 
