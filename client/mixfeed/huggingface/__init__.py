@@ -1,0 +1,19 @@
+"""mixfeed for Hugging Face Trainer and Accelerate. Only the names in `__all__` are public."""
+
+from typing import TYPE_CHECKING, Any
+
+from mixfeed.huggingface.loader import AccelerateLoader
+
+if TYPE_CHECKING:
+    from mixfeed.huggingface.trainer import MixfeedTrainer
+
+__all__ = ["AccelerateLoader", "MixfeedTrainer"]
+
+
+def __getattr__(name: str) -> Any:
+    """Accelerate is often used without transformers, so the trainer is imported on demand."""
+    if name != "MixfeedTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from mixfeed.huggingface.trainer import MixfeedTrainer
+
+    return MixfeedTrainer
