@@ -40,4 +40,7 @@ def _curve(entries):
     losses = defaultdict(list)
     for entry in sorted(entries):
         losses[entry.step].append(float.fromhex(entry.loss))
-    return list(losses), [fmean(each) for each in losses.values()]
+    # A kill can fall between two ranks' lines, and leave a step without its mean.
+    ranks = len({entry.rank for entry in entries})
+    steps = [step for step in losses if len(losses[step]) == ranks]
+    return steps, [fmean(losses[step]) for step in steps]
