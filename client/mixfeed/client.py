@@ -10,13 +10,15 @@ from numpy.typing import DTypeLike
 from mixfeed import checks
 from mixfeed.batch import Batch
 from mixfeed.checks import Weight
-from mixfeed.connection import DEFAULT_ADDRESS, Connection
+from mixfeed.connection import Connection
+from mixfeed.credentials import Credentials
 from mixfeed.info import DatasetInfo, JobInfo, dataset_info, job_info
 from mixfeed.inspecting import Inspecting
 from mixfeed.job_requests import SPEC_OPTIONS, spec_message
 from mixfeed.loader import Loader
 from mixfeed.ranks import find_seat
 from mixfeed.registration import make_request, register
+from mixfeed.replicas import DEFAULT_ADDRESS
 from mixfeed.steering import Steering
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
@@ -25,19 +27,46 @@ _Policy = Literal["repeat", "stop", "drop"]
 
 
 class Client(Steering, Inspecting):
-    """A connection to a mixfeed server. Threads may share it.
+    """A connection to a mixfeed server, or to several replicas. Threads may share it.
 
     Args:
-        address: HOST:PORT. The default is $MIXFEED_SERVER, or else 127.0.0.1:7447.
+        address: HOST:PORT, or several in a list or with commas. Each address of a host name is
+            a replica. The default is $MIXFEED_SERVER, or else 127.0.0.1:7447.
         timeout: How many seconds a call waits for a server that is down before it raises
             `Unavailable`.
+        token, token_file: A bearer token, or a file that holds one and may be rewritten.
+        tls: The default is to use TLS if any of the next three is given.
+        ca_file: The authority that signed the server's certificate. The default is gRPC's own
+            list of public ones.
+        client_cert, client_key: For a server that asks for mutual TLS.
+
+    Each option from `token` on defaults to a variable, such as $MIXFEED_CA_FILE.
     """
 
     @checks.known_options
-    def __init__(self, address: str | None = None, *, timeout: float = 600) -> None:
+    def __init__(
+        self,
+        address: str | Iterable[str] | None = None,
+        *,
+        timeout: float = 600,
+        token: str | None = None,
+        token_file: _Path | None = None,
+        tls: bool | None = None,
+        ca_file: _Path | None = None,
+        client_cert: _Path | None = None,
+        client_key: _Path | None = None,
+    ) -> None:
         if address is None:
             address = os.environ.get("MIXFEED_SERVER") or DEFAULT_ADDRESS
-        self._connection = Connection(address, timeout)
+        credentials = Credentials(
+            tls,
+            token,
+            token_file=token_file,
+            ca_file=ca_file,
+            client_cert=client_cert,
+            client_key=client_key,
+        )
+        self._connection = Connection(address, timeout, credentials)
         self._loaders: weakref.WeakSet[Loader[Any]] = weakref.WeakSet()
 
     @checks.known_options

@@ -1,29 +1,33 @@
-"""The channel to the server, and calls that outlast its restarts."""
+"""Calls that outlast a server's restarts, on whichever replica answers."""
 
 import itertools
 import os
+import re
+import secrets
 import threading
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 
 from mixfeed import checks
+from mixfeed.credentials import Credentials
 from mixfeed.errors import (
     REASON_METADATA_KEY,
     InvalidArgument,
     MixfeedError,
+    Unauthenticated,
     Unavailable,
     error_for,
 )
 from mixfeed.memory import reuse_large_buffers
 from mixfeed.patience import Patience, pause_after
-from mixfeed_proto.v1 import mixfeed_pb2 as pb
-from mixfeed_proto.v1.mixfeed_pb2_grpc import MixfeedStub
-
-DEFAULT_ADDRESS = "127.0.0.1:7447"
+from mixfeed.replicas import Replica, Replicas
 
 _FIRST_ATTEMPT_SECONDS = 30
 # These can compute for a while, which is no outage. Pings still notice a server that is frozen.
@@ -37,19 +41,6 @@ _SLOW_METHODS = {
     "FindSample",
 }
 _SLOW_ATTEMPT_SECONDS = 300
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the internet, not the cluster
-    ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits another's backoff
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the connect timeout
-    # Pings notice a server that is frozen, or whose machine has vanished.
-    ("grpc.keepalive_time_ms", 5000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 # What gRPC itself reports when a server dies, at one moment of a call or another.
 _TRANSIENT = {
     grpc.StatusCode.UNAVAILABLE,
@@ -59,26 +50,24 @@ _TRANSIENT = {
     grpc.StatusCode.UNKNOWN,
 }
 
+_BAD_CERTIFICATE = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|Peer name")
+
 _Response = TypeVar("_Response")
 
 _open_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class Connection:
-    def __init__(self, address: str, timeout: float) -> None:
-        if not (checks.text("address", address) and address.isprintable()) or address.startswith(
-            ("http://", "https://")
-        ):
-            raise InvalidArgument(
-                f"address={address!r} is not HOST:PORT, such as {DEFAULT_ADDRESS}."
-            )
-        self.address, self.timeout = address, checks.seconds("timeout", timeout)
-        self._pid, self._is_closed = os.getpid(), False
+    def __init__(self, address: object, timeout: float, credentials: Credentials) -> None:
+        self.timeout, self._credentials = checks.seconds("timeout", timeout), credentials
+        self._pid, self._is_closed, self._has_answered = os.getpid(), False, False
         for other in list(_open_connections):
             other.check()
         reuse_large_buffers()
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
-        self.stub = _stub(self._channel)
+        self.replicas = Replicas(address, credentials)
+        self.address = ", ".join(self.replicas.names)
+        # Single calls stay with one replica, whose caches have seen this client's own changes.
+        self._lane = secrets.randbits(32)
         _open_connections.add(self)
 
     @property
@@ -103,18 +92,45 @@ class Connection:
         return self.persist(lambda seconds: self.attempt(method, request, seconds))
 
     def attempt(self, method: str, request: object, seconds: float) -> Any:
-        self.check()
         if method in _SLOW_METHODS:
             seconds = max(seconds, _SLOW_ATTEMPT_SECONDS)
+        replica, function = self.bind(method)
+        with self.judging(replica):
+            return function(request, timeout=seconds)
+
+    def bind(
+        self, method: str, lane: int | None = None, in_background: bool = False
+    ) -> tuple[Replica, Callable[..., Any]]:
+        """Choose a replica, and return it with the function that makes a call there."""
+        self.check()
+        replica = self.replicas.choose(self._lane if lane is None else lane)
+        function = getattr(replica.stub, method)
+        return replica, partial(
+            function.future if in_background else function, metadata=self._credentials.metadata()
+        )
+
+    @contextmanager
+    def judging(self, replica: Replica) -> Iterator[None]:
+        """Turn gRPC's errors into ours, and note whether the replica is one to avoid."""
         try:
-            return getattr(self.stub, method)(request, timeout=seconds)
-        except grpc.RpcError as error:
-            raise translated(error) from None
+            yield
+        except grpc.RpcError as cause:
+            error = translated(cause)
+            if isinstance(error, Unavailable):
+                replica.failed_at = time.monotonic()
+                # No wait mends this at the first try. Later on, a renewal may be under way.
+                if not self._has_answered and _BAD_CERTIFICATE.search(str(error)):
+                    error = Unauthenticated(
+                        f"The certificate of {self.address} is not trusted: {error}. "
+                        "Check ca_file, and that the certificate names this address."
+                    )
+            raise error from None
+        replica.failed_at, self._has_answered = 0.0, True
 
     def stream(self, method: str, request: object) -> Iterator[Any]:
         """Yield the responses of a call that may take any time, as long as they keep coming."""
-        self.check()
-        call = getattr(self.stub, method)(request)
+        replica, function = self.bind(method)
+        call = function(request)
         finished, silence = threading.Event(), self.patience()
 
         def cancel_when_silent() -> None:
@@ -124,11 +140,12 @@ class Connection:
 
         threading.Thread(target=cancel_when_silent, name="mixfeed-watchdog", daemon=True).start()
         try:
-            for response in call:
-                silence.renew()
-                yield response
-        except grpc.RpcError as error:
-            raise (Unavailable("no answer") if call.cancelled() else translated(error)) from None
+            with self.judging(replica):
+                for response in call:
+                    silence.renew()
+                    yield response
+        except Unavailable as error:
+            raise (Unavailable("no answer") if call.cancelled() else error) from None
         finally:
             finished.set()
             call.cancel()
@@ -138,12 +155,14 @@ class Connection:
     ) -> _Response:
         """Repeat an attempt, which is told how long it may take, while it raises Unavailable."""
         patience, allowance = patience or self.patience(), _FIRST_ATTEMPT_SECONDS
+        problem = ""
         for failures in itertools.count():
             started = time.monotonic()
             try:
                 response = attempt(max(min(allowance, patience.seconds_left), 0.25))
             except Unavailable as error:
-                problem = str(error)
+                # The last attempt may be cut short, and then has less to say than the one before.
+                problem = str(error) if patience.seconds_left > 0 or not problem else problem
             else:
                 patience.renew()
                 return response
@@ -157,19 +176,11 @@ class Connection:
         if not (self._is_closed or self.is_inherited):
             self._is_closed = True
             _open_connections.discard(self)
-            self._channel.close()
+            self.replicas.close()
 
 
-def _stub(channel: Any) -> Any:
-    stub: Any = MixfeedStub(channel)
-    # Batches are parsed by `Batch`, which copies less than the generated code.
-    stub.GetBatch = channel.unary_unary(
-        "/mixfeed.v1.Mixfeed/GetBatch", pb.GetBatchRequest.SerializeToString, memoryview
-    )
-    stub.StreamBatches = channel.stream_stream(
-        "/mixfeed.v1.Mixfeed/StreamBatches", pb.StreamBatchesRequest.SerializeToString
-    )
-    return stub
+def lane_of(job_id: str, rank: int) -> int:
+    return zlib.crc32(job_id.encode()) + rank
 
 
 def translated(error: Any) -> MixfeedError:

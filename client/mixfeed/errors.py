@@ -75,9 +75,15 @@ class EndOfJob(MixfeedError):
 
 
 class PermissionDenied(MixfeedError):
-    """A path is outside the server's data roots."""
+    """The token does not allow the call, or a path is outside the server's data roots."""
 
     reason = "REASON_PERMISSION_DENIED"
+
+
+class Unauthenticated(PermissionDenied):
+    """The token is missing or unknown, or the server's certificate is not trusted."""
+
+    reason = "REASON_UNAUTHENTICATED"
 
 
 class Unavailable(MixfeedError):
@@ -86,13 +92,23 @@ class Unavailable(MixfeedError):
     reason = "REASON_UNAVAILABLE"
 
 
+class Overloaded(Unavailable):
+    """The server has no room for the call now. Clients back off, and try again."""
+
+    reason = "REASON_OVERLOADED"
+
+
 class UnreadableState(MixfeedError):
     """A stored value is damaged, or was written by a later release."""
 
     reason = "REASON_UNREADABLE_STATE"
 
 
-_BY_REASON = {error.reason: error for error in MixfeedError.__subclasses__()}
+_BY_REASON = {
+    error.reason: error
+    for branch in MixfeedError.__subclasses__()
+    for error in (branch, *branch.__subclasses__())
+}
 
 
 def error_for(reason: str) -> type[MixfeedError]:

@@ -7,11 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import grpc
-
 from mixfeed.batch import Batch, read_stream_response
 from mixfeed.collator import AHEAD, Collator
-from mixfeed.connection import Connection, translated
+from mixfeed.connection import Connection, lane_of
 from mixfeed.depth import Depth
 from mixfeed.errors import MixfeedError, StateMismatch, Unavailable
 from mixfeed.patience import pause_after
@@ -129,10 +127,11 @@ class Prefetcher:
                     self._changed.notify_all()
 
     def _stream(self) -> None:
+        connection, lane = self._connection, lane_of(self._received.job_id, self._rank)
+        replica, function = connection.bind("StreamBatches", lane)
         with self._lock:
             if self._error:
                 return
-            self._connection.check()
             requests = self._requests = queue.SimpleQueue()
             requests.put(
                 pb.StreamBatchesRequest(
@@ -142,12 +141,13 @@ class Prefetcher:
                     until_step=self._until_step,
                 )
             )
-            call = self._call = self._connection.stub.StreamBatches(iter(requests.get, None))
+            call = self._call = function(iter(requests.get, None))
         try:
-            for response in call:
-                self._receive(response)
-        except grpc.RpcError as error:
-            raise translated(error) from None
+            with connection.judging(replica):
+                for response in call:
+                    self._receive(response)
+                    if connection.replicas.has_better(lane, replica):
+                        return
         finally:
             requests.put(None)
             call.cancel()

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from mixfeed.connection import Connection, translated
+from mixfeed.connection import Connection, lane_of
 from mixfeed.errors import MixfeedError, Unavailable
 from mixfeed.patience import Patience, pause_after
 from mixfeed.prefetcher import Place
@@ -16,6 +16,7 @@ _log = logging.getLogger("mixfeed")
 
 _INTERVAL_SECONDS = 0.2  # steps that finish sooner share one report
 _ATTEMPT_SECONDS = 30
+_RANKS_PER_LANE = 256
 
 
 class Reporter:
@@ -83,9 +84,12 @@ class Reporter:
     def _report(self) -> None:
         with self._lock:
             self._changed.wait_for(lambda: self._is_stopped or self._done != self._reported)
+        # Many ranks' reports meet on one replica, which writes them to the store together.
+        lane = lane_of(self._done.job_id, self._rank // _RANKS_PER_LANE)
+        replica, function = self._connection.bind("ReportProgress", lane, in_background=True)
+        with self._lock:
             if self._is_stopped:
                 return
-            self._connection.check()
             place = self._done
             request = pb.ReportProgressRequest(
                 place=place.message(),
@@ -94,11 +98,9 @@ class Reporter:
                 ticket=self._ticket,
                 seen_revision=self._revision,
             )
-            self._call = self._connection.stub.ReportProgress.future(request, _ATTEMPT_SECONDS)
-        try:
+            self._call = function(request, _ATTEMPT_SECONDS)
+        with self._connection.judging(replica):
             answer = self._call.result()
-        except grpc.RpcError as error:
-            raise translated(error) from None
 
         self._revision, self._ticket, self._outage = answer.revision, answer.ticket, ""
         if answer.outcome == pb.CursorWrite.OUTCOME_SUPERSEDED:

@@ -7,13 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import get_args
 
 from mixfeed import checks
-from mixfeed.connection import DEFAULT_ADDRESS
 from mixfeed.errors import InvalidArgument
+from mixfeed.replicas import DEFAULT_ADDRESS
+from mixfeed_server.address import Address
 from mixfeed_server.datasets.reading.cache import DEFAULT_CAPACITY, LEAST_CAPACITY
-from mixfeed_server.rpc.address import Address
+from mixfeed_server.logs import LogFormat
+from mixfeed_server.store.opening import StoreOptions
 
+WORKER_VARIABLE = "_MIXFEED_WORKER"
+
+_MOST_WORKERS = 256
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -21,37 +27,76 @@ _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 @dataclass(frozen=True)
 class ServerOptions:
     listen: Address
+    metrics_listen: Address | None
     data_roots: list[str]
-    store: str  # empty for SQLite
+    store: StoreOptions
     state_dir: Path
     cache_size: int
+    batch_memory: int  # of one process
+    workers: int
+    worker: int | None  # which of them this process is
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    tokens_file: Path | None
     insecure: bool
     log_level: str
+    log_format: LogFormat
+
+    @property
+    def is_secured(self) -> bool:
+        return bool(self.tls_cert and self.tokens_file)
 
 
 def parse_options(arguments: Sequence[str] | None) -> ServerOptions:
     flags = _parser().parse_args(arguments)
 
-    def setting(name: str, default: str) -> str:
+    def setting(name: str, default: str = "") -> str:
         return getattr(flags, name) or os.environ.get(f"MIXFEED_{name.upper()}") or default
+
+    def path(name: str) -> Path | None:
+        return Path(os.path.expanduser(text)) if (text := setting(name)) else None
 
     state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     roots = flags.data_root or filter(None, re.split(r":(?!//)", setting("data_root", ".")))
     insecure = checks.choice("MIXFEED_INSECURE", setting("insecure", "0").lower(), _TRUTH)
+    metrics, worker = setting("metrics_listen"), os.environ.get(WORKER_VARIABLE)
+    workers = _count("--workers", setting("workers", "1"), 1, _MOST_WORKERS)
+    if bool(path("tls_cert")) != bool(path("tls_key")) or (
+        path("tls_client_ca") and not path("tls_key")
+    ):
+        raise InvalidArgument("TLS needs both --tls-cert and --tls-key.")
     return ServerOptions(
-        listen=Address.parse(setting("listen", DEFAULT_ADDRESS)),
+        listen=Address.parse("--listen", setting("listen", DEFAULT_ADDRESS)),
+        metrics_listen=Address.parse("--metrics-listen", metrics) if metrics else None,
         data_roots=[os.path.expanduser(root) for root in roots],
-        store=setting("store", ""),
+        store=StoreOptions(url=setting("store")),
         state_dir=Path(
             os.path.expanduser(setting("state_dir", f"{state_home}/mixfeed"))
         ).absolute(),
-        cache_size=_byte_count(setting("cache_size", str(DEFAULT_CAPACITY))),
+        cache_size=_byte_count("--cache-size", setting("cache_size", str(DEFAULT_CAPACITY))),
+        batch_memory=_byte_count("--batch-memory", setting("batch_memory", "1GiB")) // workers,
+        workers=workers,
+        worker=int(worker) if worker else None,
+        tls_cert=path("tls_cert"),
+        tls_key=path("tls_key"),
+        tls_client_ca=path("tls_client_ca"),
+        tokens_file=path("tokens_file"),
         insecure=_TRUTH[insecure],
         log_level=checks.choice("--log-level", setting("log_level", "info").lower(), _LOG_LEVELS),
+        log_format=checks.choice(
+            "--log-format", setting("log_format", "text"), get_args(LogFormat)
+        ),
     )
 
 
-def _byte_count(text: str) -> int:
+def _count(flag: str, text: str, least: int, most: int) -> int:
+    return checks.integer(
+        flag, int(text) if re.fullmatch(r"[0-9]{1,9}", text) else text, least, most
+    )
+
+
+def _byte_count(flag: str, text: str) -> int:
     found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([kmgt])(i?))?b?", text.lower())
     if found:
         number, prefix, is_binary = found.groups("")
@@ -59,7 +104,7 @@ def _byte_count(text: str) -> int:
         if (count := int(float(number) * unit)) >= LEAST_CAPACITY:
             return count
     raise InvalidArgument(
-        f"--cache-size {checks.show(text)} is not a size of 1MB or more, such as 500MB or 64GiB."
+        f"{flag} {checks.show(text)} is not a size of 1MB or more, such as 500MB or 64GiB."
     )
 
 
@@ -89,7 +134,20 @@ def _parser() -> argparse.ArgumentParser:
         help="for the cache and SQLite (default: ~/.local/state/mixfeed)",
     )
     add("--cache-size", metavar="SIZE", help="the most that the cache holds (default: 16GiB)")
-    add("--insecure", action="store_const", const="1", help="allow a non-loopback --listen")
+    add("--batch-memory", metavar="SIZE", help="the most for batches in flight (default: 1GiB)")
+    add("--workers", metavar="N", help="processes that share the port (default: 1)")
+    add("--tls-cert", metavar="FILE", help="the server's certificate chain, in PEM")
+    add("--tls-key", metavar="FILE", help="its private key")
+    add("--tls-client-ca", metavar="FILE", help="require client certificates that this has signed")
+    add("--tokens-file", metavar="FILE", help="require the bearer tokens that this TOML file lists")
+    add(
+        "--insecure",
+        action="store_const",
+        const="1",
+        help="allow a non-loopback --listen without TLS and tokens",
+    )
+    add("--metrics-listen", metavar="HOST:PORT", help="serve /metrics, /livez and /readyz in HTTP")
+    add("--log-format", metavar="FORMAT", help="text (default) or json")
     add("--log-level", metavar="LEVEL", help=f"{', '.join(_LOG_LEVELS)} (default: info)")
     add("--version", action="version", version=f"mixfeed {version('mixfeed')}")
     return parser

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import mixfeed
@@ -64,8 +65,14 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
-    def client(self, timeout=30):
-        return mixfeed.Client(self.address, timeout=timeout)
+    def client(self, timeout=30, **options):
+        return mixfeed.Client(self.address, timeout=timeout, **options)
+
+    def fetch(self, path="/metrics"):
+        """Needs the flag --metrics-listen."""
+        base = re.search(r"Metrics on (\S+)/metrics", self.log())[1]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(base + path) as page:
+            return page.read().decode()
 
     def __enter__(self):
         return self.start()
@@ -75,5 +82,5 @@ class Server:
 
     def _listening_address(self):
         assert self.process.poll() is None, self.log()
-        found = re.search(r"Listening on (\S+)\n", self.log())
+        found = re.search(r'Listening on ([^\s"]+)[\n"]', self.log())
         return found and found[1]

@@ -10,7 +10,13 @@ from importlib.metadata import version
 
 from mixfeed.cli import batches, datasets, exports, history, jobs, plans, status, steering
 from mixfeed.cli.output import printable
-from mixfeed.cli.parsing import DEFAULT_TIMEOUT, Parser, add_common_flags, add_group
+from mixfeed.cli.parsing import (
+    CREDENTIAL_FILES,
+    DEFAULT_TIMEOUT,
+    Parser,
+    add_common_flags,
+    add_group,
+)
 from mixfeed.client import Client
 from mixfeed.errors import MixfeedError
 
@@ -22,7 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with Client(flags.server, timeout=flags.timeout) as client:
+        credentials = {
+            option: getattr(flags, option, None) for option in ("tls", *CREDENTIAL_FILES)
+        }
+        with Client(flags.server, timeout=flags.timeout, **credentials) as client:
             flags.handler(client, flags)
         sys.stdout.flush()
     except MixfeedError as error:

@@ -8,12 +8,19 @@ from typing import Any, NoReturn
 from mixfeed import checks
 from mixfeed.cli.output import printable
 from mixfeed.client import Client
-from mixfeed.connection import DEFAULT_ADDRESS
 from mixfeed.errors import InvalidArgument
+from mixfeed.replicas import DEFAULT_ADDRESS
 
 Handler = Callable[[Client, argparse.Namespace], None]
 
 DEFAULT_TIMEOUT = 10  # a person is waiting, where a trainer would sit out a restart
+# There is no --token, since any user of a machine can read a command line.
+CREDENTIAL_FILES = {
+    "ca_file": "the authority that signed the server's certificate",
+    "client_cert": "for mutual TLS",
+    "client_key": "its private key",
+    "token_file": "holds the bearer token; or set MIXFEED_TOKEN",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,7 +32,9 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
     """These go before or after the subcommand, so none may overwrite another with a default."""
     flags = parser.add_argument_group("common flags", argument_default=argparse.SUPPRESS)
     flags.add_argument(
-        "--server", metavar="HOST:PORT", help=f"default: $MIXFEED_SERVER or {DEFAULT_ADDRESS}"
+        "--server",
+        metavar="HOST:PORT",
+        help=f"or several, with commas (default: $MIXFEED_SERVER or {DEFAULT_ADDRESS})",
     )
     flags.add_argument(
         "--timeout",
@@ -34,6 +43,9 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
         help=f"how long to wait for the server (default: {DEFAULT_TIMEOUT})",
     )
     flags.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    flags.add_argument("--tls", action="store_true", help="use TLS; the next three imply it")
+    for option, summary in CREDENTIAL_FILES.items():
+        flags.add_argument(f"--{option.replace('_', '-')}", metavar="FILE", help=summary)
 
 
 def add_group(groups: Any, name: str, summary: str) -> Any:

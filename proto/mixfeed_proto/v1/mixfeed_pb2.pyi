@@ -51,7 +51,7 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     REASON_END_OF_JOB: _Reason.ValueType  # 8
     """OUT_OF_RANGE: the step is past the end of a finite job."""
     REASON_PERMISSION_DENIED: _Reason.ValueType  # 9
-    """PERMISSION_DENIED: the path is outside the data roots."""
+    """PERMISSION_DENIED: the token does not allow it, or the path is outside the data roots."""
     REASON_UNAVAILABLE: _Reason.ValueType  # 10
     """UNAVAILABLE: the server is stopping or cannot reach its store. Try again."""
     REASON_UNREADABLE_STATE: _Reason.ValueType  # 11
@@ -60,6 +60,10 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """FAILED_PRECONDITION: the cache cannot be written, or an object store refuses."""
     REASON_STEP_SEALED: _Reason.ValueType  # 13
     """FAILED_PRECONDITION: the step was handed out, so only a fork can change it."""
+    REASON_UNAUTHENTICATED: _Reason.ValueType  # 14
+    """UNAUTHENTICATED: the metadata `authorization` is not "Bearer " and one of the server's tokens."""
+    REASON_OVERLOADED: _Reason.ValueType  # 15
+    """RESOURCE_EXHAUSTED: the server has no room for the call now. Back off, and try again."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a call failed. Each comment starts with the status code that goes with it."""
@@ -83,7 +87,7 @@ REASON_STATE_MISMATCH: Reason.ValueType  # 7
 REASON_END_OF_JOB: Reason.ValueType  # 8
 """OUT_OF_RANGE: the step is past the end of a finite job."""
 REASON_PERMISSION_DENIED: Reason.ValueType  # 9
-"""PERMISSION_DENIED: the path is outside the data roots."""
+"""PERMISSION_DENIED: the token does not allow it, or the path is outside the data roots."""
 REASON_UNAVAILABLE: Reason.ValueType  # 10
 """UNAVAILABLE: the server is stopping or cannot reach its store. Try again."""
 REASON_UNREADABLE_STATE: Reason.ValueType  # 11
@@ -92,6 +96,10 @@ REASON_READ_FAILED: Reason.ValueType  # 12
 """FAILED_PRECONDITION: the cache cannot be written, or an object store refuses."""
 REASON_STEP_SEALED: Reason.ValueType  # 13
 """FAILED_PRECONDITION: the step was handed out, so only a fork can change it."""
+REASON_UNAUTHENTICATED: Reason.ValueType  # 14
+"""UNAUTHENTICATED: the metadata `authorization` is not "Bearer " and one of the server's tokens."""
+REASON_OVERLOADED: Reason.ValueType  # 15
+"""RESOURCE_EXHAUSTED: the server has no room for the call now. Back off, and try again."""
 global___Reason = Reason
 
 @typing.final

@@ -33,6 +33,16 @@ class _Text(Value, frozen=True):
     text: str
 
 
+class UnknownName(NotFound):
+    """Its hint names other jobs or datasets, which not every caller may know of."""
+
+    def __init__(self, kind: str, name: str, known: Collection[str]) -> None:
+        self.without_hint = f"There is no {kind} {checks.show(name)}."
+        super().__init__(
+            f"{self.without_hint} {checks.suggestion(name, known, f'{kind.title()}s')}"
+        )
+
+
 class Catalog:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -189,8 +199,7 @@ class Catalog:
 
     def _dataset(self, name: str, raw: bytes | None) -> Dataset:
         if raw is None:
-            hint = checks.suggestion(name, self._names(_DATASET), "Datasets")
-            raise NotFound(f"There is no dataset {checks.show(name)}. {hint}")
+            raise UnknownName("dataset", name, self._names(_DATASET))
         return decode(raw, Dataset, f"dataset {name!r}")
 
     def _first_digests(self, uid: str, blocks: Collection[str]) -> dict[str, str]:

@@ -38,7 +38,8 @@ from mixfeed_server.mix import MAX_DATASETS
 class Library:
     def __init__(self, catalog: Catalog, roots: DataRoots, cache: Cache) -> None:
         self.catalog, self.cache_capacity, self._roots = catalog, cache.capacity, roots
-        self._supplies = Supplies(Originals(roots, cache), Fetcher(cache), catalog)
+        self.fetcher = Fetcher(cache)
+        self._supplies = Supplies(Originals(roots, cache), self.fetcher, catalog)
         self._readers: Lru[tuple[str, str], Reader] = Lru(2 * MAX_DATASETS)
         self._origins: Lru[tuple[str, str], Origins] = Lru(2 * MAX_DATASETS)
 

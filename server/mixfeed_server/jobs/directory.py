@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from mixfeed import checks
 from mixfeed.errors import InvalidArgument, MixfeedError, NotFound, StateMismatch, Unavailable
+from mixfeed_server.datasets.catalog import UnknownName
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.stored import JobGone, JobSpace
@@ -45,6 +46,9 @@ class Directory:
 
     def job_ids(self) -> list[str]:
         return self._catalog.job_ids()
+
+    def open_jobs(self) -> list[Job]:
+        return [job for slot in self._slots.values() if (job := slot.job)]
 
     def fresh(self, job_id: str) -> Job:
         """Return the job as the store has it now."""
@@ -111,6 +115,5 @@ class Directory:
 
     def _uid(self, job_id: str) -> str:
         if (uid := self._catalog.job_uid(checks.name("job_id", job_id))) is None:
-            hint = checks.suggestion(job_id, self._catalog.job_ids(), "Jobs")
-            raise NotFound(f"There is no job {job_id!r}. {hint}")
+            raise UnknownName("job", job_id, self._catalog.job_ids())
         return uid

@@ -1,5 +1,6 @@
 """The batches of one version of a job's history. An edit makes a new engine; none has any state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,9 @@ from mixfeed_server.order import MAX_POSITION
 
 _PREFETCH_BYTES = 2**25
 _BYTES_PER_READ = 2**23  # several small batches in one message cost far less than one in each
+
+Claim = Callable[[int, int], int]
+"""Is told a batch's bytes and how many are wanted, and returns for how many there is room."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class Engine:
                 f"({MAX_POSITION:,}) at step {self.course.last_step}."
             )
 
-    def plan(self, steps: range, rank: int, world_size: int) -> Plan:
+    def plan(self, steps: range, rank: int, world_size: int, claim: Claim | None = None) -> Plan:
         """Plan the first of the steps, and as many more as fit in one message."""
         if (end := self.end_by(checks.integer("step", steps.start))) is not None:
             mix.check_rank(rank, checks.integer("world_size", world_size, 1))
@@ -111,10 +115,20 @@ class Engine:
         batch_bytes = self.check_rank(steps.start, rank, world_size)
         stop = min(steps.stop, self.course.last_step + 1, self.course.max_steps or steps.stop)
         most = max(1, min(_BYTES_PER_READ, self.prefetch_bytes) // batch_bytes)
-        return self.planner.plan(range(steps.start, stop)[:most], rank, world_size)
+        steps = range(steps.start, stop)[:most]
+        return self.planner.plan(
+            steps[: claim(batch_bytes, len(steps))] if claim else steps, rank, world_size
+        )
 
-    def read(self, steps: range, rank: int, world_size: int, look_ahead: bool = False) -> Batches:
-        plan = self.plan(steps, rank, world_size)
+    def read(
+        self,
+        steps: range,
+        rank: int,
+        world_size: int,
+        look_ahead: bool = False,
+        claim: Claim | None = None,
+    ) -> Batches:
+        plan = self.plan(steps, rank, world_size, claim)
         if look_ahead:
             self._lookahead.prepare(plan)
         samples = self._gatherer.gather(plan, self.course.dtype(steps.start))

@@ -1,5 +1,6 @@
 """An open job: its head and the history that goes with it, and the two ways to change them."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from mixfeed_server.jobs.marks import Mark, Marks
 from mixfeed_server.jobs.recipe import Recipe
 from mixfeed_server.jobs.stored import CURSOR, HEAD, LOG, MARK, RECIPE, Head, JobSpace
 from mixfeed_server.store.values import Value
+
+_log = logging.getLogger(__name__)
 
 
 class View(NamedTuple):
@@ -51,6 +54,12 @@ class Job:
         with self._head_lock:
             head, raw_head = self.space.read(HEAD, Head)
             known, engine = self.head, self.engine
+            if head.seal < known.seal or head.log_length < known.log_length:
+                _log.error(
+                    "The store has lost writes to job %r: it has %d of %d log entries, and the "
+                    "seal %d for %d.",
+                    *(self.job_id, head.log_length, known.log_length, head.seal, known.seal),
+                )
             if head.log_hash != known.log_hash:
                 added = self.space.read_log(range(known.log_length, head.log_length))
                 follows = log_hash(added, known.log_hash) == head.log_hash
@@ -145,6 +154,8 @@ class Job:
             is_enough = head.seal >= wanted and head.has_had_loader >= by_loader
             if served <= head.seal and (is_enough or self.store_is_down):
                 return True
+            if self.store_is_down:  # a thread that waited for it would hold up sealed steps
+                raise Unavailable(f"The store does not answer, and step {served} is not sealed.")
             seal = max(wanted, served, head.seal)
             raised = replace(head, seal=seal, has_had_loader=by_loader or head.has_had_loader)
             marks = self._marks.unsaved(engine.course.positions(seal).start)

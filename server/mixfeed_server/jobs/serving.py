@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mixfeed import checks
 from mixfeed.errors import InvalidArgument
-from mixfeed_server.jobs.engine import Batches, Engine
+from mixfeed_server.jobs.engine import Batches, Claim, Engine
 from mixfeed_server.jobs.job import Job
 
 MAX_STEPS_PAST_SEAL = 10_000
@@ -14,13 +14,17 @@ MAX_STEPS_PAST_SEAL = 10_000
 _MAX_WINDOW = checks.MAX_PREFETCH + 1
 
 
-def one_batch(job: Job, step: int, rank: int, world_size: int | None, peek: bool) -> Batches:
+def one_batch(
+    job: Job, step: int, rank: int, world_size: int | None, peek: bool, claim: Claim | None = None
+) -> Batches:
     steps, world_size = range(step, step + 1), job.world_size(world_size)
     if peek:
-        return engine_for_peeking(job, step).read(steps, rank, world_size)
+        return engine_for_peeking(job, step).read(steps, rank, world_size, claim=claim)
     _check_near_seal(job, step)
     return job.hand_out(
-        lambda engine: engine.read(steps, rank, world_size, look_ahead=True), step, by_loader=False
+        lambda engine: engine.read(steps, rank, world_size, look_ahead=True, claim=claim),
+        step,
+        by_loader=False,
     )
 
 
@@ -40,13 +44,13 @@ class Feed:
     history_hash: str
     identity: str
 
-    def next_batches(self, job: Job, until_step: int) -> Batches:
+    def next_batches(self, job: Job, until_step: int, claim: Claim) -> Batches:
         def read(engine: Engine) -> Batches:
             engine.check_history(self.step, self.history_hash)
             checks.integer("until_step", until_step, self.step + 1, self.step + _MAX_WINDOW)
             sealed = range(self.step, min(until_step, job.head.seal + 1))
             steps = sealed or range(self.step, until_step)
-            return engine.read(steps, self.rank, self.world_size, look_ahead=True)
+            return engine.read(steps, self.rank, self.world_size, look_ahead=True, claim=claim)
 
         job.check_identity(self.identity)
         # The whole window is sealed at once, so that one write covers many batches.

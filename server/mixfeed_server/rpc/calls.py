@@ -1,5 +1,6 @@
-"""The calls about datasets, batches and cursors, as plain blocking functions."""
+"""The calls about datasets and cursors, as plain blocking functions."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from mixfeed import checks
@@ -9,10 +10,8 @@ from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.jobs.cursor import Answer
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.jobs.job import Job
-from mixfeed_server.jobs.serving import one_batch
 from mixfeed_server.jobs.sizes import check_some_step
 from mixfeed_server.rpc import messages
-from mixfeed_server.rpc.batch_encoding import encode_batches
 from mixfeed_server.rpc.messages import optional
 
 
@@ -24,21 +23,13 @@ class Calls:
         dataset, files = self._catalog.dataset_with_files(checks.name("name", request.name))
         return messages.dataset_message(dataset, files.files)
 
-    def list_datasets(self, request: pb.ListDatasetsRequest) -> pb.ListDatasetsResponse:
-        datasets = self._catalog.all_datasets()
+    def list_datasets(self, is_visible: Callable[[str], bool]) -> pb.ListDatasetsResponse:
+        datasets = [each for each in self._catalog.all_datasets() if is_visible(each.name)]
         return pb.ListDatasetsResponse(datasets=map(messages.dataset_message, datasets))
 
     def remove_dataset(self, request: pb.RemoveDatasetRequest) -> pb.RemoveDatasetResponse:
         self._catalog.remove_dataset(checks.name("name", request.name), request.fingerprint)
         return pb.RemoveDatasetResponse()
-
-    def get_batch(self, request: pb.GetBatchRequest) -> bytes:
-        world_size = optional(request, "world_size")
-        batches = self._jobs.with_job(
-            request.job_id,
-            lambda job: one_batch(job, request.step, request.rank, world_size, request.peek),
-        )
-        return next(encode_batches(batches))
 
     def open_loader(self, request: pb.OpenLoaderRequest) -> pb.OpenLoaderResponse:
         job = self._jobs.fresh(request.job_id)

@@ -1,6 +1,6 @@
 """The calls that create, steer and explain jobs, as plain blocking functions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from mixfeed import checks
@@ -32,9 +32,9 @@ class JobCalls:
     def get_job(self, request: pb.GetJobRequest) -> pb.Job:
         return job_message(self._jobs.fresh(request.job_id))
 
-    def list_jobs(self, request: pb.ListJobsRequest) -> pb.ListJobsResponse:
+    def list_jobs(self, is_visible: Callable[[str], bool]) -> pb.ListJobsResponse:
         response = pb.ListJobsResponse()
-        for job_id in self._jobs.job_ids():
+        for job_id in filter(is_visible, self._jobs.job_ids()):
             with suppress(NotFound):  # deleted meanwhile
                 response.jobs.append(job_message(self._jobs.fresh(job_id)))
         return response

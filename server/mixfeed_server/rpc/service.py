@@ -1,161 +1,123 @@
-"""The service on gRPC's event loop. Whatever can block runs in a thread pool, so an idle stream
-holds no thread and a slow read stalls no other job."""
+"""The service on gRPC's event loop. Whatever can block runs on a thread, so an idle stream holds
+no thread and a slow read stalls no other job."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
 from mixfeed import export_file
-from mixfeed.errors import Unavailable
+from mixfeed.errors import PermissionDenied
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
-from mixfeed_server.datasets.library import Library
 from mixfeed_server.jobs.cursor import Answer
 from mixfeed_server.jobs.directory import Directory
-from mixfeed_server.jobs.serving import Feed
+from mixfeed_server.monitoring.metrics import Metrics
 from mixfeed_server.rpc import messages
-from mixfeed_server.rpc.batch_encoding import encode_stream_response
+from mixfeed_server.rpc.call import Call, Handler
 from mixfeed_server.rpc.calls import Calls
+from mixfeed_server.rpc.feeding import Feeding
 from mixfeed_server.rpc.job_calls import JobCalls
 from mixfeed_server.rpc.registrations import Registrations
-from mixfeed_server.rpc.status import Context, errors_as_status, send
-
-_Request = TypeVar("_Request")
-_Handler = Callable[[_Request, Context], Awaitable[Any]]
-
-
-class _Window:
-    """How far one stream's client has asked."""
-
-    def __init__(self, until_step: int) -> None:
-        self.until_step = until_step
-        self.is_final = False
-        self.changed = asyncio.Event()
-
-    async def follow(self, requests: AsyncIterator[pb.StreamBatchesRequest]) -> None:
-        try:
-            async for request in requests:
-                self.until_step = max(self.until_step, request.until_step)
-                self.changed.set()
-        finally:
-            self.is_final = True
-            self.changed.set()
+from mixfeed_server.rpc.sharing import Memory, Threads
+from mixfeed_server.tokens import Role
 
 
 class Service:
-    """Has one attribute or method for each RPC, under the RPC's name."""
-
-    def __init__(self, library: Library, jobs: Directory) -> None:
-        self._jobs = jobs
-        self._pool = ThreadPoolExecutor(32, "call")
+    def __init__(self, jobs: Directory, batch_memory: int, metrics: Metrics) -> None:
+        self._store, self._catalog, self._threads = jobs.store, jobs.library.catalog, Threads()
         self._registration_pool = ThreadPoolExecutor(4, "registration")
         self._draining = asyncio.Event()
-        self._windows: set[_Window] = set()
-        self._registrations = Registrations(library, self._registration_pool, self._draining)
-
-        calls = Calls(library.catalog, jobs)
-        self.GetDataset = self._unary(calls.get_dataset)
-        self.ListDatasets = self._unary(calls.list_datasets)
-        self.RemoveDataset = self._unary(calls.remove_dataset)
-        self.GetBatch = self._unary(calls.get_batch)
-        self.OpenLoader = self._unary(calls.open_loader)
-        self.ReportProgress = self._cursor_write(calls.report_progress)
-        self.Commit = self._cursor_write(calls.commit)
-
-        job_calls = self._job_calls = JobCalls(jobs)
-        self.CreateJob = self._unary(job_calls.create_job)
-        self.GetJob = self._unary(job_calls.get_job)
-        self.ListJobs = self._unary(job_calls.list_jobs)
-        self.DeleteJob = self._unary(job_calls.delete_job)
-        self.EditJob = self._unary(job_calls.edit_job)
-        self.WithdrawEdit = self._unary(job_calls.withdraw_edit)
-        self.ForkJob = self._unary(job_calls.fork_job)
-        self.GetJobHistory = self._unary(job_calls.get_job_history)
-        self.GetJobStatus = self._unary(job_calls.get_job_status)
-        self.PlanJob = self._unary(job_calls.plan_job)
-        self.TraceBatch = self._unary(job_calls.trace_batch)
-        self.FindSample = self._unary(job_calls.find_sample)
-
-    async def ExportJob(self, request: pb.GetJobRequest, context: Context) -> None:
-        async with errors_as_status(context):
-            data = await self._run(self._job_calls.export_job, request.job_id)
-            export_file.check_size(len(data))
-            for piece in export_file.pieces(data):
-                await send(context, pb.ExportJobResponse(piece=piece))
-
-    async def ImportJob(
-        self, requests: AsyncIterator[pb.ImportJobRequest], context: Context
-    ) -> Any:
-        async with errors_as_status(context):
-            first = await anext(requests, pb.ImportJobRequest())
-            data = bytearray(first.piece)
-            async for request in requests:
-                data += request.piece
-                export_file.check_size(len(data))
-            return await self._run(self._job_calls.import_job, data, first.job_id, first.relocate)
-
-    async def AddDataset(self, request: pb.AddDatasetRequest, context: Context) -> None:
-        async with errors_as_status(context), aclosing(self._registrations.watch(request)) as news:
-            async for response in news:
-                await send(context, response)
-
-    async def StreamBatches(
-        self, requests: AsyncIterator[pb.StreamBatchesRequest], context: Context
-    ) -> None:
-        async with errors_as_status(context):
-            if (first := await anext(requests, None)) is None:
-                return
-            start, window = first.start, _Window(first.until_step)
-            feed = Feed(
-                first.rank, first.world_size, start.step, start.history_hash, start.identity
-            )
-            follower = asyncio.create_task(window.follow(requests))
-            self._windows.add(window)
-            try:
-                while await self._is_wanted(feed.step, window):
-                    response = await self._run(self._read, start.job_id, feed, window.until_step)
-                    await send(context, response)
-            finally:
-                self._windows.remove(window)
-                follower.cancel()
+        self._registrations = Registrations(jobs.library, self._registration_pool, self._draining)
+        self._feeding = Feeding(jobs, self._threads, Memory(batch_memory), metrics)
+        calls, job_calls = self._calls, self._job_calls = Calls(self._catalog, jobs), JobCalls(jobs)
+        plain, lasting = self._on_thread, self._lasting
+        self.handlers: dict[str, Handler] = {
+            "AddDataset": self._add_dataset,
+            "GetDataset": plain(calls.get_dataset),
+            "ListDatasets": self._list_datasets,
+            "RemoveDataset": lasting(plain(calls.remove_dataset)),
+            "CreateJob": lasting(plain(job_calls.create_job)),
+            "GetJob": plain(job_calls.get_job),
+            "ListJobs": self._list_jobs,
+            "DeleteJob": lasting(plain(job_calls.delete_job)),
+            "EditJob": lasting(plain(job_calls.edit_job)),
+            "WithdrawEdit": lasting(plain(job_calls.withdraw_edit)),
+            "ForkJob": lasting(plain(job_calls.fork_job)),
+            "GetJobHistory": plain(job_calls.get_job_history),
+            "GetJobStatus": plain(job_calls.get_job_status),
+            "PlanJob": plain(job_calls.plan_job),
+            "ExportJob": self._export_job,
+            "ImportJob": lasting(self._import_job),
+            "TraceBatch": plain(job_calls.trace_batch),
+            "FindSample": plain(job_calls.find_sample),
+            "GetBatch": self._feeding.get_batch,
+            "OpenLoader": plain(calls.open_loader),
+            "StreamBatches": self._feeding.stream_batches,
+            "ReportProgress": self._cursor_write(calls.report_progress),
+            "Commit": lasting(self._cursor_write(calls.commit)),
+        }
 
     def drain(self) -> None:
-        """End each stream after its present message. Its client resumes on the next server."""
         self._draining.set()
-        for window in self._windows:
-            window.changed.set()
+        self._feeding.drain()
 
     def close(self) -> None:
-        for pool in (self._pool, self._registration_pool):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
+        self._registration_pool.shutdown(wait=False, cancel_futures=True)
 
-    async def _is_wanted(self, step: int, window: _Window) -> bool:
-        while not self._draining.is_set():
-            if step < window.until_step or window.is_final:
-                return step < window.until_step
-            window.changed.clear()
-            await window.changed.wait()
-        raise Unavailable("The server is stopping.")
+    async def _add_dataset(self, request: pb.AddDatasetRequest, call: Call) -> None:
+        if call.grant.role is not Role.admin:
+            uids = await self._run(call, self._catalog.dataset_uids, [request.name])
+            if not uids[request.name]:
+                raise PermissionDenied(
+                    f"There is no dataset {request.name!r}, and token {call.grant.name!r} may only "
+                    "add again what an admin has added."
+                )
+        async with aclosing(self._registrations.watch(request)) as news:
+            async for response in news:
+                if response.HasField("dataset"):
+                    await self._run(call, self._store.sync)
+                await call.send(response)
 
-    def _read(self, job_id: str, feed: Feed, until_step: int) -> bytes:
-        batches = self._jobs.with_job(job_id, lambda job: feed.next_batches(job, until_step))
-        return encode_stream_response(batches)
+    async def _list_datasets(self, request: pb.ListDatasetsRequest, call: Call) -> Any:
+        return await self._run(call, self._calls.list_datasets, call.grant.has_dataset)
 
-    def _run(self, function: Callable[..., Any], *arguments: object) -> Awaitable[Any]:
-        return asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)
+    async def _list_jobs(self, request: pb.ListJobsRequest, call: Call) -> Any:
+        return await self._run(call, self._job_calls.list_jobs, call.grant.has_job)
 
-    def _unary(self, call: Callable[[_Request], object]) -> _Handler[_Request]:
-        async def handle(request: _Request, context: Context) -> Any:
-            async with errors_as_status(context):
-                return await self._run(call, request)
+    async def _export_job(self, request: pb.GetJobRequest, call: Call) -> None:
+        data = await self._run(call, self._job_calls.export_job, request.job_id)
+        export_file.check_size(len(data))
+        for piece in export_file.pieces(data):
+            await call.send(pb.ExportJobResponse(piece=piece))
+
+    async def _import_job(self, first: pb.ImportJobRequest, call: Call) -> Any:
+        data = bytearray(first.piece)
+        async for request in call.later_requests:
+            data += request.piece
+            export_file.check_size(len(data))
+        return await self._run(call, self._job_calls.import_job, data, first.job_id, first.relocate)
+
+    async def _run(self, call: Call, function: Callable[..., Any], *arguments: object) -> Any:
+        return await self._threads.run((call.method, call.need.job_id), function, *arguments)
+
+    def _on_thread(self, function: Callable[[Any], object]) -> Handler:
+        return lambda request, call: self._run(call, function, request)
+
+    def _lasting(self, handler: Handler) -> Handler:
+        """Answer once the store's replicas have the change, even if an earlier try made it."""
+
+        async def handle(request: Any, call: Call) -> Any:
+            response = await handler(request, call)
+            await self._run(call, self._store.sync)
+            return response
 
         return handle
 
-    def _cursor_write(self, call: Callable[[_Request], Future[Answer]]) -> _Handler[_Request]:
-        async def handle(request: _Request, context: Context) -> Any:
-            async with errors_as_status(context):
-                written = await self._run(call, request)
-                return messages.cursor_message(await asyncio.wrap_future(written))
+    def _cursor_write(self, function: Callable[[Any], Future[Answer]]) -> Handler:
+        async def handle(request: Any, call: Call) -> Any:
+            written = await self._run(call, function, request)
+            return messages.cursor_message(await asyncio.wrap_future(written))
 
         return handle

@@ -1,14 +1,12 @@
 """Turns errors into status codes and machine-readable reasons."""
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 
 from mixfeed import errors
+from mixfeed_server.datasets.catalog import UnknownName
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +24,8 @@ CODES = {
     errors.StepSealed.reason: grpc.StatusCode.FAILED_PRECONDITION,
     errors.EndOfJob.reason: grpc.StatusCode.OUT_OF_RANGE,
     errors.PermissionDenied.reason: grpc.StatusCode.PERMISSION_DENIED,
+    errors.Unauthenticated.reason: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Overloaded.reason: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable.reason: grpc.StatusCode.UNAVAILABLE,
     errors.UnreadableState.reason: grpc.StatusCode.DATA_LOSS,
     errors.MixfeedError.reason: grpc.StatusCode.INTERNAL,
@@ -35,28 +35,20 @@ CODES = {
 _MOST_MESSAGE_BYTES = 2400
 
 
-@asynccontextmanager
-async def errors_as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except errors.MixfeedError as error:
-        await _abort(context, error)
-    except ModuleNotFoundError as error:
-        await _abort(context, errors.missing_extra(error))
-    except Exception as error:
-        _log.exception("A call failed")
-        message = f"The server failed with {type(error).__name__}. Its log has the details."
-        await _abort(context, errors.MixfeedError(message))
+def as_mixfeed_error(error: Exception, may_name_others: bool) -> errors.MixfeedError:
+    if isinstance(error, UnknownName) and not may_name_others:
+        return errors.NotFound(error.without_hint)
+    if isinstance(error, errors.MixfeedError):
+        return error
+    if isinstance(error, ModuleNotFoundError):
+        return errors.missing_extra(error)
+    _log.error("A call failed", exc_info=error)
+    return errors.MixfeedError(
+        f"The server failed with {type(error).__name__}. Its log has the details."
+    )
 
 
-async def send(context: Context, response: object) -> None:
-    try:
-        await context.write(response)
-    except (grpc.aio.BaseError, asyncio.InvalidStateError):
-        raise asyncio.CancelledError from None  # the client has left
-
-
-async def _abort(context: Context, error: errors.MixfeedError) -> None:
+async def abort(context: Context, error: errors.MixfeedError) -> NoReturn:
     text, half = str(error).encode(errors="replace"), _MOST_MESSAGE_BYTES // 2
     if len(text) > _MOST_MESSAGE_BYTES:
         text = text[:half] + b" ... " + text[-half:]  # the fix comes last

@@ -26,4 +26,7 @@ class Store(Protocol):
     def drop(self, space: str) -> None:
         """Remove every key of a space."""
 
+    def sync(self) -> None:
+        """Return once as many replicas as the server was told to wait for have every write."""
+
     def close(self) -> None: ...

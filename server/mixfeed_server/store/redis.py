@@ -94,6 +94,9 @@ class RedisStore:
         with self._reaching():
             self._redis.delete(_hash_name(space))
 
+    def sync(self) -> None:
+        """No replicas are waited for."""
+
     def close(self) -> None:
         self._redis.close()
 

@@ -58,6 +58,9 @@ class SqliteStore:
         with self._locked():
             self._database.execute("DELETE FROM entries WHERE space = ?", (space,))
 
+    def sync(self) -> None:
+        """There are no replicas, and every write is on disk when it returns."""
+
     def close(self) -> None:
         with self._locked():
             self._database.close()

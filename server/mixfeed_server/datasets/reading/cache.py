@@ -60,7 +60,7 @@ class Cache:
         self._lock = threading.Lock()
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # the least recently used first
         self._handles: Lru[str, Handle] = Lru(MOST_OPEN)
-        self._disk_bytes = 0
+        self.disk_bytes = 0
         folder.mkdir(parents=True, exist_ok=True)
         self._take_stock()
 
@@ -96,7 +96,7 @@ class Cache:
         entry = _Entry(_on_disk(len(data) + _CHECKSUM_BYTES), time.monotonic())
         with self._lock:
             self._make_room(entry.disk_bytes)
-            self._disk_bytes += entry.disk_bytes  # reserved while it is written
+            self.disk_bytes += entry.disk_bytes  # reserved while it is written
         try:
             handle = self._write(key, data, entry)
         except OSError as error:
@@ -106,13 +106,13 @@ class Cache:
             ) from None
         finally:
             with self._lock:
-                self._disk_bytes -= entry.disk_bytes * (entry.verified is None)
+                self.disk_bytes -= entry.disk_bytes * (entry.verified is None)
         return self._keep_open(key, entry, handle)
 
     def offer(self, key: str, data: bytes) -> None:
         """Put an entry that no one needs yet, unless that would evict any that is in use."""
         with self._lock:
-            room, recent = self.capacity - self._disk_bytes, time.monotonic() - _IN_USE_SECONDS
+            room, recent = self.capacity - self.disk_bytes, time.monotonic() - _IN_USE_SECONDS
             for entry in self._entries.values():
                 if room >= len(data) + _DISK_PAGE or entry.used_at > recent:
                     break
@@ -150,13 +150,13 @@ class Cache:
             return self._handles.put(key, handle) if self._entries.get(key) is entry else handle
 
     def _make_room(self, byte_count: int) -> None:
-        while self._entries and byte_count <= self.capacity < self._disk_bytes + byte_count:
+        while self._entries and byte_count <= self.capacity < self.disk_bytes + byte_count:
             self._remove(next(iter(self._entries)))
 
     def _remove(self, key: str) -> None:
         if entry := self._entries.pop(key, None):
             entry.is_evicted = True
-            self._disk_bytes -= entry.disk_bytes
+            self.disk_bytes -= entry.disk_bytes
             self._handles.discard(key)
             with suppress(OSError):
                 os.unlink(self.folder / key)
@@ -173,7 +173,7 @@ class Cache:
                         fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         os.unlink(file)
         self._entries.update((key, _Entry(size)) for _, key, size in sorted(found))
-        self._disk_bytes = sum(size for _, _, size in found)
+        self.disk_bytes = sum(size for _, _, size in found)
         self._make_room(0)
 
 

@@ -30,6 +30,7 @@ class Piece(NamedTuple):
 class Fetcher:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
+        self.hits = self.misses = 0
         self._locks = Locks()
         self._wanted: queue.SimpleQueue[Piece] = queue.SimpleQueue()
         self._queued: set[str] = set()
@@ -39,7 +40,11 @@ class Fetcher:
     def read(self, piece: Piece, action: Callable[[Handle], _Result]) -> _Result:
         """Return what the action read from the piece, which is built again if it is damaged."""
         for _ in range(3):
-            handle = self._open(piece)
+            if handle := self.cache.open(piece.key):
+                self.hits += 1
+            else:
+                self.misses += 1
+                handle = self._open(piece)
             # Offsets from an entry that is being overwritten can be anything.
             with suppress(OSError, EOFError, OverflowError, MemoryError):
                 result = action(handle)
@@ -59,8 +64,6 @@ class Fetcher:
                 self._threads[-1].start()
 
     def _open(self, piece: Piece) -> Handle:
-        if handle := self.cache.open(piece.key):
-            return handle
         with self._locks[piece.run or piece.key]:
             return self.cache.open(piece.key) or piece.build()
 

@@ -1,4 +1,4 @@
-"""The address to listen on."""
+"""An address to listen on."""
 
 import errno
 import ipaddress
@@ -17,24 +17,27 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, flag: str, text: str) -> "Address":
         host, _, port = text.rpartition(":")
         if not (host and port.isdecimal() and len(port) <= 5 and int(port) <= 65535):
             raise InvalidArgument(
-                f"--listen {checks.show(text)} is not HOST:PORT, such as 127.0.0.1:7447."
+                f"{flag} {checks.show(text)} is not HOST:PORT, such as 127.0.0.1:7447."
             )
         return cls(host.removeprefix("[").removesuffix("]"), int(port))
 
-    def check(self, insecure: bool) -> None:
+    def check(self, is_guarded: bool) -> None:
         """gRPC says little when it cannot bind, and is content with one of a name's addresses."""
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
             raise InvalidArgument(f"Cannot listen on {str(self)!r}: the host is unknown.") from None
-        if not insecure and not all(ipaddress.ip_address(each[4][0]).is_loopback for each in found):
+        if not is_guarded and not all(
+            ipaddress.ip_address(each[4][0]).is_loopback for each in found
+        ):
             raise InvalidArgument(
                 f"{self} is not a loopback address. Anyone who can reach it could read the data "
-                "roots and change jobs. Add --insecure if the network is trusted."
+                "roots and change jobs. Give --tls-cert, --tls-key and --tokens-file, or add "
+                "--insecure if the network is trusted."
             )
         for family, kind, _, _, socket_address in found:
             try:

@@ -1,0 +1,1 @@
+"""Prometheus metrics, and the HTTP port that serves them and the probes."""

@@ -1,0 +1,71 @@
+"""Puts one server together from its options, and runs it."""
+
+import asyncio
+import logging
+import sys
+from contextlib import ExitStack, closing
+
+from prometheus_client import disable_created_metrics
+
+from mixfeed.errors import InvalidArgument
+from mixfeed.memory import reuse_large_buffers
+from mixfeed_server.address import Address
+from mixfeed_server.datasets.catalog import Catalog
+from mixfeed_server.datasets.library import Library
+from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.storage.roots import DataRoots
+from mixfeed_server.formats.registry import record_formats
+from mixfeed_server.jobs.directory import Directory
+from mixfeed_server.monitoring.http import Monitored, serving_http
+from mixfeed_server.monitoring.metered_store import MeteredStore
+from mixfeed_server.monitoring.metrics import Metrics
+from mixfeed_server.options import ServerOptions
+from mixfeed_server.rpc.server import Server
+from mixfeed_server.store.opening import open_store
+from mixfeed_server.workers import follow_supervisor
+
+_log = logging.getLogger(__name__)
+
+# A small read passes the interpreter lock many times, and waits this long for it each time.
+_SWITCH_SECONDS = 0.0005
+
+
+def run(options: ServerOptions) -> None:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    roots, metrics = DataRoots(options.data_roots), Metrics()
+    roots.check()
+    server = Server(options, metrics)
+    record_formats()  # a plug-in that fails to load does so now
+    cache = _open_cache(options)
+    reuse_large_buffers()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+
+    def on_listening(address: Address) -> None:
+        if options.worker is None:
+            _log.info("Listening on %s", address)
+        else:
+            follow_supervisor(metrics.registry)
+
+    with ExitStack() as stack:
+        store = MeteredStore(
+            stack.enter_context(closing(open_store(options.store, options.state_dir))), metrics
+        )
+        _log.info("Data roots: %s. State folder: %r.", roots, str(options.state_dir))
+        jobs = Directory(store, Library(Catalog(store), roots, cache))
+        metrics.watch(jobs)
+        if options.metrics_listen and options.worker is None:
+            monitored = Monitored(metrics.registry, server.is_live, lambda: server.is_ready)
+            stack.enter_context(serving_http(options.metrics_listen, monitored))
+        asyncio.run(server.serve(jobs, on_listening))
+
+
+def _open_cache(options: ServerOptions) -> Cache:
+    """A cache counts only its own entries, so workers divide the space."""
+    name = f"cache-{options.worker}" if options.worker else "cache"
+    try:
+        return Cache(options.state_dir / name, options.cache_size // options.workers)
+    except OSError as error:
+        raise InvalidArgument(
+            f"Cannot use the state folder {str(options.state_dir)!r}: {error.strerror}. "
+            "Choose another --state-dir."
+        ) from None
