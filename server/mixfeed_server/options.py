@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +20,7 @@ from mixfeed_server.store.opening import StoreOptions
 WORKER_VARIABLE = "_MIXFEED_WORKER"
 
 _MOST_WORKERS = 256
+_MOST_STORE_REPLICAS = 100
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -70,7 +71,7 @@ def parse_options(arguments: Sequence[str] | None) -> ServerOptions:
         listen=Address.parse("--listen", setting("listen", DEFAULT_ADDRESS)),
         metrics_listen=Address.parse("--metrics-listen", metrics) if metrics else None,
         data_roots=[os.path.expanduser(root) for root in roots],
-        store=StoreOptions(url=setting("store")),
+        store=_store_options(setting, path("store_password_file")),
         state_dir=Path(
             os.path.expanduser(setting("state_dir", f"{state_home}/mixfeed"))
         ).absolute(),
@@ -88,6 +89,26 @@ def parse_options(arguments: Sequence[str] | None) -> ServerOptions:
             "--log-format", setting("log_format", "text"), get_args(LogFormat)
         ),
     )
+
+
+def _store_options(setting: Callable[[str], str], password_file: Path | None) -> StoreOptions:
+    for name in ("prefix", "password_file", "replicas", "wait"):
+        if setting(f"store_{name}") and not setting("store"):
+            raise InvalidArgument(
+                f"--store-{name.replace('_', '-')} is for Redis, and the store is SQLite. "
+                "Leave it out, or give --store a Redis URL."
+            )
+    prefix = setting("store_prefix") or StoreOptions.prefix
+    if not re.fullmatch(r"[\w.:/-]{1,100}", prefix, re.ASCII):
+        raise InvalidArgument(
+            f"--store-prefix {checks.show(prefix)} is not valid. Use up to 100 letters, digits "
+            "and characters of '_.:/-'."
+        )
+    replicas = _count("--store-replicas", setting("store_replicas") or "0", 0, _MOST_STORE_REPLICAS)
+    wait = checks.choice("--store-wait", setting("store_wait") or "changes", ("changes", "all"))
+    if wait == "all" and not replicas:
+        raise InvalidArgument("--store-wait all has nothing to wait for. Set --store-replicas too.")
+    return StoreOptions(setting("store"), prefix, password_file, replicas, wait == "all")
 
 
 def _count(flag: str, text: str, least: int, most: int) -> int:
@@ -127,7 +148,16 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder, or an s3://, gs:// or az:// URL, that datasets may be read from; "
         "repeatable (default: the current folder)",
     )
-    add("--store", metavar="URL", help="redis://HOST:PORT (default: SQLite in the state folder)")
+    add(
+        "--store",
+        metavar="URL",
+        help="redis://, redis+sentinel:// or redis+cluster://, with rediss for TLS "
+        "(default: SQLite in the state folder)",
+    )
+    add("--store-prefix", metavar="TEXT", help="starts every Redis key (default: mixfeed)")
+    add("--store-password-file", metavar="FILE", help="holds the Redis password")
+    add("--store-replicas", metavar="N", help="Redis replicas to wait for (default: 0)")
+    add("--store-wait", metavar="WHAT", help="what waits for them: changes (default) or all")
     add(
         "--state-dir",
         metavar="DIR",

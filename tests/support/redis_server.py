@@ -10,10 +10,11 @@ from pathlib import Path
 import redis
 
 from tests.support.processes import free_port, wait_until
+from tests.support.programs import program
 
 IMAGE = os.environ.get("TEST_REDIS_IMAGE", "redis:7")
 CONDA_PREFIX = Path(__file__).parents[2] / ".venv" / "redis"
-_DURABLE = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
+DURABLE = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
 
 
 def executable():
@@ -29,7 +30,7 @@ def image_is_at_hand():
 
 def real_redis(folder, flags=()):
     kind = RedisContainer if image_is_at_hand() else RedisProcess
-    return kind(folder, [*_DURABLE, *flags])
+    return kind(folder, [*DURABLE, *flags])
 
 
 class _Redis:
@@ -64,11 +65,27 @@ class _Redis:
 
 
 class RedisProcess(_Redis):
+    def __init__(self, folder, flags, binary=None, config=None):
+        """`config` is the first text of a file in which the process keeps its role."""
+        super().__init__(folder, flags)
+        self._command = [binary or executable() or program("redis-server")]
+        folder.mkdir(parents=True, exist_ok=True)
+        if config is not None:
+            (folder / "redis.conf").write_text(config)
+            self._command.append((folder / "redis.conf").absolute())
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    @property
+    def is_running(self):
+        return self._process.poll() is None
+
     def _launch(self):
-        assert executable(), "There is no redis-server. `make test` installs one."
-        self.folder.mkdir(exist_ok=True)
-        command = [executable(), "--bind", "127.0.0.1", "--port", str(self.port), *self.flags]
-        self._process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
+        command = [*self._command, "--bind", "127.0.0.1", "--port", str(self.port), *self.flags]
+        with (self.folder / "redis.log").open("a") as log:
+            self._process = subprocess.Popen(command, cwd=self.folder, stdout=log)
 
     def kill(self):
         self._process.kill()
