@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo train-demo test test-all lint format check-install bench stubs clean
+.PHONY: demo train-demo test test-all fuzz lint format check-install bench stubs clean
 
 demo: .venv/.server
 	$(BIN)/python examples/demo.py
@@ -14,8 +14,11 @@ test: .venv/.dev
 	$(BIN)/python -m tests.support.redis_install
 	$(BIN)/pytest --numprocesses 3 --ignore tests/heavy
 
-test-all: test .venv/.trainers
+test-all: test .venv/.trainers .venv/.deploy
 	$(BIN)/pytest --numprocesses 2 tests/heavy
+
+fuzz: .venv/.dev
+	$(BIN)/python -m tests.fuzz.run
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -63,6 +66,10 @@ endef
 
 .venv/.trainers: .venv/.server
 	$(BIN)/pip install --quiet --group trainers
+	@touch $@
+
+.venv/.deploy: .venv/.server
+	$(BIN)/pip install --quiet --group deploy
 	@touch $@
 
 .venv-stubs/.ready: pyproject.toml
