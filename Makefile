@@ -20,6 +20,10 @@ test-all: test .venv/.trainers .venv/.deploy
 fuzz: .venv/.dev
 	$(BIN)/python -m tests.fuzz.run
 
+robustness: .venv/.dev
+	$(BIN)/python -m tests.support.redis_install
+	$(BIN)/python -m tests.robustness
+
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -1,0 +1,183 @@
+"""Judges a history against the promises. It is pure, and uses none of the server's code."""
+
+import itertools
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import msgspec
+
+from tests.jobs import model
+from tests.robustness.history import Edited, Ended, Failed, FinalReading, Launched, Seen
+
+_MOST_MIX_ERROR = 1.7
+
+
+class Violation(NamedTuple):
+    check: str
+    detail: str
+
+
+class _Job:
+    def __init__(self, events, contents):
+        def only(kind):
+            return [event for event in events if isinstance(event, kind)]
+
+        self.launches, self.seen, self.ends = only(Launched), only(Seen), only(Ended)
+        self.edits, (self.final,), self.contents = only(Edited), only(FinalReading), contents
+        self.sizes = {name: len(contents[name]) for name in self.final.spec["weights"]}
+        self.changes = list(map(msgspec.structs.asdict, self.edits))
+
+    def real_samples(self):
+        for step, samples in enumerate(self.final.steps):
+            yield from ((step, sample) for sample in samples if sample.is_real)
+
+
+def check(events, contents):
+    """Return every violation. `contents` has each dataset's true samples, as hashes."""
+    found = [Violation("errors", f"{e.who}: {e.error}") for e in events if isinstance(e, Failed)]
+    by_job = defaultdict(list)
+    for event in events:
+        if hasattr(event, "job"):
+            by_job[event.job].append(event)
+    for name, its_events in by_job.items():
+        if not any(isinstance(event, FinalReading) for event in its_events):
+            found.append(Violation("errors", f"{name}: there is no final reading"))
+            continue
+        job = _Job(its_events, contents)
+        for key, (_, find) in CHECKS.items():
+            found += [Violation(key, f"{name}: {detail}") for detail in find(job)]
+    return found
+
+
+def _where(batch):
+    return f"step {batch.step}, rank {batch.rank} of {batch.world_size}, run {batch.run}"
+
+
+def _conflicting(job):
+    first = {}
+    for batch in job.seen:
+        other = first.setdefault((batch.step, batch.rank, batch.world_size), batch)
+        if (batch.digest, batch.samples) != (other.digest, other.samples):
+            yield f"{_where(batch)} differs from run {other.run}"
+
+
+def _wrong(job):
+    steps = job.final.steps
+    for batch in job.seen:
+        whole = steps[batch.step] if batch.step < len(steps) else ()
+        share = len(whole) // batch.world_size
+        if not whole or batch.samples != whole[batch.rank * share : (batch.rank + 1) * share]:
+            yield f"{_where(batch)} is not its part of the final reading"
+
+
+def _untrue(job):
+    batches = [(_where(batch), batch.samples) for batch in job.seen]
+    batches += [(f"step {n} of the final reading", each) for n, each in enumerate(job.final.steps)]
+    for where, samples in batches:
+        if any(job.contents[s.dataset][s.index : s.index + 1] != [s.content] for s in samples):
+            yield f"{where} has bytes that are not the files'"
+
+
+def _inelastic(job):
+    parts, first = defaultdict(dict), {}
+    for batch in job.seen:
+        parts[batch.step, batch.run, batch.world_size][batch.rank] = batch.samples
+    for (step, run, world_size), by_rank in parts.items():
+        if len(by_rank) == world_size:
+            joined = [sample for rank in sorted(by_rank) for sample in by_rank[rank]]
+            other_size, other = first.setdefault(step, (world_size, joined))
+            if joined != other and world_size != other_size:
+                yield f"step {step} of run {run} differs on {world_size} and {other_size} ranks"
+
+
+def _off_the_mix(job):
+    spec = job.final.spec
+    if spec.get("schedule") == "stochastic":
+        return
+    weights, edits = spec["weights"], {edit.at_step: edit.weights for edit in job.edits}
+    owed, drawn = Counter(), Counter()
+    for step, sample in job.real_samples():
+        weights = edits.get(step, weights)
+        owed.update({name: weight / sum(weights.values()) for name, weight in weights.items()})
+        owed[sample.dataset] -= 1
+        if max(map(abs, owed.values())) >= _MOST_MIX_ERROR:
+            yield f"at step {step} the datasets are owed {dict(owed)}"
+            return
+        drawn[sample.dataset] += 1
+        if "on_exhausted" in spec and drawn[sample.dataset] == job.sizes[sample.dataset]:
+            return  # its weight goes to the others
+
+
+def _uncovered(job):
+    drawn = defaultdict(list)
+    for _, sample in job.real_samples():
+        drawn[sample.dataset].append(sample)
+    for name, size in job.sizes.items():
+        samples, last_order = drawn[name], None
+        if job.final.has_ended and len(samples) != size:
+            yield f"the job ended after {len(samples)} of the {size} samples of {name}"
+        for epoch, start in enumerate(range(0, len(samples), size)):
+            one_pass = samples[start : start + size]
+            order = [sample.index for sample in one_pass]
+            if len(set(order)) < len(order) or any(each.epoch != epoch for each in one_pass):
+                yield f"pass {epoch} over {name} does not hold each sample once"
+            if order == last_order:
+                yield f"pass {epoch} over {name} has the order of the one before"
+            last_order = order
+
+
+def _out_of_lockstep(job):
+    end = len(job.final.steps) if job.final.has_ended else None
+    last_steps = {(batch.run, batch.rank): batch.step for batch in job.seen}
+    starts = {launch.run: launch.step for launch in job.launches}
+    for each in job.ends:
+        reached = last_steps.get((each.run, each.rank), starts[each.run] - 1) + 1
+        if not each.step == reached == end:
+            yield f"rank {each.rank} of run {each.run} ended at step {reached}, the job at {end}"
+
+
+def _skipped(job):
+    steps, trained = defaultdict(list), 0
+    for batch in job.seen:
+        steps[batch.run, batch.rank].append(batch.step)
+    for launch in sorted(job.launches, key=lambda launch: launch.run):
+        if launch.step > trained:
+            yield f"run {launch.run} resumed at step {launch.step}, with {trained} steps trained"
+        by_rank = [steps[launch.run, rank] for rank in range(launch.world_size)]
+        for rank, its_steps in enumerate(by_rank):
+            for before, step in itertools.pairwise([launch.step - 1, *its_steps]):
+                if step != before + 1:
+                    yield f"rank {rank} of run {launch.run} got step {step} for {before + 1}"
+        trained = launch.step + min(map(len, by_rank))
+
+
+def _lost_edits(job):
+    yield from (
+        f"{edit} is not in the history" for edit in job.edits if edit not in job.final.edits
+    )
+    yield from (
+        f"{edit} was never acknowledged" for edit in job.final.edits if edit not in job.edits
+    )
+
+
+def _off_the_model(job):
+    expected = model.steps(job.final.spec, job.changes, job.sizes)
+    for step, samples in enumerate(job.final.steps):
+        slots = [(name, draw // job.sizes[name], real) for name, draw, real in next(expected, [])]
+        if slots != [(sample.dataset, sample.epoch, sample.is_real) for sample in samples]:
+            yield f"step {step} does not follow from the spec and the acknowledged edits"
+            return
+
+
+CHECKS = {
+    "conflicting": ("Replay: conflicting batches", _conflicting),
+    "wrong": ("Replay: wrong batches, by the final reading", _wrong),
+    "untrue": ("Replay: wrong batches, by the files", _untrue),
+    "skipped": ("Skipped or repeated batches", _skipped),
+    "elastic": ("Elastic: steps that differ by world size", _inelastic),
+    "mix": ("Exact mix: jobs off their shares", _off_the_mix),
+    "coverage": ("Coverage: bad passes", _uncovered),
+    "lockstep": ("Lockstep: ranks that ended elsewhere", _out_of_lockstep),
+    "edits": ("Lost or unacknowledged edits", _lost_edits),
+    "model": ("Jobs that stray from their edits", _off_the_model),
+}

@@ -1,0 +1,134 @@
+"""Runs one round: sets everything up, injects the faults, and returns what was recorded."""
+
+import logging
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import mixfeed
+from tests.robustness import history
+from tests.robustness.corpus import write_corpus
+from tests.robustness.faults import Faults
+from tests.robustness.history import Failed, Injected, record
+from tests.robustness.replica import Replica
+from tests.robustness.trainer import PATIENCE_SECONDS
+from tests.robustness.workload import SPECS, Training
+from tests.support.processes import Server
+from tests.support.redis_sentinel import SentinelGroup
+
+_EDIT_SECONDS = 0.4
+_DOWN_AFTER_MS = 1500  # long enough that a busy machine does not cause failovers of its own
+
+
+def run_round(folder, seed, fault_count):
+    """Return the history, and the datasets' true contents."""
+    logging.getLogger("mixfeed").setLevel(logging.ERROR)
+    paths, contents = write_corpus(folder / "data")
+    round_ = _Round(folder, seed)
+    round_.guarded("the harness", round_.run, paths, fault_count)
+    return history.load(round_.journal), contents
+
+
+class _Round:
+    def __init__(self, folder, seed):
+        self._folder, self._seed, self.journal = folder, seed, folder / "history"
+        self.journal.mkdir()
+        self._is_over = threading.Event()
+
+    def guarded(self, who, function, *arguments):
+        """An error on any thread is a violation, and ends the round."""
+        try:
+            function(*arguments)
+        except Exception as error:
+            logging.exception("%s failed", who)
+            record(self.journal, Failed(who, repr(error)))
+            self._is_over.set()
+
+    def run(self, paths, fault_count):
+        folder, data = self._folder, self._folder / "data"
+        with ExitStack() as stack:
+            group = stack.enter_context(
+                SentinelGroup(folder / "redis", down_after_ms=_DOWN_AFTER_MS)
+            )
+            replicas = [
+                stack.enter_context(closing(Replica(folder / f"server-{n}", data, group.url)))
+                for n in range(3)
+            ]
+            with ThreadPoolExecutor() as starting:
+                list(starting.map(Replica.start, replicas))
+            addresses = [replica.relay.address for replica in replicas]
+            client = stack.enter_context(mixfeed.Client(addresses, timeout=PATIENCE_SECONDS))
+            for name, path in paths.items():
+                client.add_dataset(name, path)
+            self._trainings = [
+                Training(kind, client, addresses, folder, self.journal, self._rng(kind))
+                for kind in SPECS
+            ]
+            for training in self._trainings:
+                stack.callback(training.stop)
+                training.start_job()
+            faults = Faults(replicas, group, self._trainings, self._rng("faults"))
+            self.guarded("a fault", self._train_through, faults, fault_count)
+            for training in self._trainings:
+                training.stop()
+            for replica in replicas:
+                self.guarded(replica.name, replica.stop, signal.SIGKILL)
+            with Server(folder / "reader", data, group.url) as new, new.client() as reader:
+                for training in self._trainings:
+                    training.read_finally(reader)
+
+    def _rng(self, purpose):
+        return random.Random(f"{self._seed}:{purpose}")
+
+    def _train_through(self, faults, count):
+        with ThreadPoolExecutor(16) as background:
+            try:
+                background.submit(self.guarded, "the editor", self._keep_editing)
+                background.submit(self.guarded, "the launcher", self._keep_launching)
+                self._await_recovery(self._unsealed())
+                for kind in faults.schedule(count):
+                    if self._is_over.is_set():
+                        return
+                    self._inject(kind, faults.begin(kind), background)
+                # Lockstep needs a job that has ended.
+                self._wait(lambda: any(len(each.specs) > 1 for each in self._trainings))
+            finally:
+                self._is_over.set()
+
+    def _inject(self, kind, fault, background):
+        target = next(fault)
+        started = time.monotonic()
+        next(fault)
+        goals = self._unsealed()
+        background.submit(self.guarded, f"healing of {kind}", list, fault)
+        if self._await_recovery(goals):
+            record(self.journal, Injected(kind, target, time.monotonic() - started))
+
+    def _unsealed(self):
+        return {training: training.unsealed() for training in self._trainings}
+
+    def _await_recovery(self, goals):
+        return self._wait(lambda: all(each.reached() >= goal for each, goal in goals.items()))
+
+    def _wait(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            if self._is_over.wait(0.01):
+                return False
+            if time.monotonic() > deadline:
+                places = {each.kind: each.reached() for each in self._trainings}
+                raise TimeoutError(f"Training has stalled at {places}.")
+        return True
+
+    def _keep_editing(self):
+        rng = self._rng("edits")
+        while not self._is_over.wait(rng.uniform(0, 2 * _EDIT_SECONDS)):
+            rng.choice(self._trainings).edit(rng)
+
+    def _keep_launching(self):
+        while not self._is_over.wait(0.02):
+            for training in self._trainings:
+                training.renew_if_ended()

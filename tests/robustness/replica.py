@@ -1,0 +1,40 @@
+"""A server under test, behind a relay."""
+
+import shutil
+import signal
+import threading
+
+from tests.robustness.relay import Relay
+from tests.support.processes import Server
+
+_DURABLE = ["--store-replicas", "1", "--store-wait", "all"]
+
+
+class Replica:
+    """The relay keeps one address, so that a restart need not win back a port."""
+
+    def __init__(self, folder, data_root, store_url):
+        self.name, self.relay = folder.name, Relay()
+        self.server = Server(folder, data_root, store_url, _DURABLE)
+        self.in_fault = threading.Lock()
+
+    def start(self):
+        self.server.address = "127.0.0.1:0"
+        self.relay.target_port = int(self.server.start().address.rpartition(":")[2])
+
+    def stop(self, how):
+        if (status := self.server.process.poll()) is not None:
+            raise RuntimeError(f"{self.name} exited by itself with {status}: {self.server.log()}")
+        status = self.server.kill(how)
+        self.relay.target_port = None
+        if how == signal.SIGTERM and status:
+            raise RuntimeError(f"{self.name} drained with {status}: {self.server.log()}")
+
+    def wipe_cache(self):
+        shutil.rmtree(self.server.state_dir / "cache", ignore_errors=True)
+
+    def close(self):
+        self.relay.close()
+        if process := self.server.process:
+            process.kill()
+            process.wait()

@@ -1,0 +1,141 @@
+"""The jobs, their trainers, and an editor that steers them while they run."""
+
+import json
+import multiprocessing
+import threading
+
+import mixfeed
+from tests.robustness import trainer
+from tests.robustness.corpus import SEQ_LEN, samples_of
+from tests.robustness.history import Edited, FinalReading, Launched, record
+
+_RECORDS = {"web": 5, "code": 3, "books": 2}
+SPECS = {
+    "records": {"weights": _RECORDS},
+    "tokens": {"weights": {"plain": 2, "indexed": 1}, "seq_len": SEQ_LEN},
+    "stochastic": {"weights": _RECORDS, "schedule": "stochastic"},
+    "finite": {"weights": _RECORDS, "on_exhausted": "drop", "last_batch": "pad"},
+}
+_WORLD_SIZES, _BATCH_SIZES = (1, 2, 3), (6, 12)
+_WEIGHT_SUM = 99_991  # a prime, so that the server keeps the weights as they were given
+
+# Forking from a process that has only imported the client makes a launch nearly free.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload([trainer.__name__])
+
+
+class Training:
+    """Keeps one kind of job running. A finite one is made anew whenever it ends."""
+
+    def __init__(self, kind, client, addresses, folder, journal, rng):
+        self.kind, self.specs, self._client, self._rng = kind, {}, client, rng
+        self._addresses, self._journal = addresses, journal
+        self._checkpoint_path = folder / f"{kind}.checkpoint"
+        self._lock, self._ranks, self._runs, self._world_size = threading.Lock(), [], 0, 1
+        self._steps_had = {}
+
+    def start_job(self):
+        job = f"{self.kind}-{len(self.specs)}"
+        spec = SPECS[self.kind] | {"global_batch_size": 12, "seed": self._rng.randrange(2**32)}
+        self._client.create_job(job, **spec)
+        with self._client.loader(job, 0, auto_commit=False) as loader, self._lock:
+            self._kill()  # a rollback may just have revived the job that ended
+            trainer.save_checkpoint(self._checkpoint_path, 0, loader)
+            self.job, self.specs[job], self._steps_had[job] = job, spec, 0
+            self._relaunch()
+
+    def roll_back(self):
+        """Kill every rank, and resume from the checkpoint on another number of them."""
+        with self._lock:
+            self._relaunch()
+
+    def renew_if_ended(self):
+        with self._lock:
+            codes = [rank.exitcode for rank in self._ranks]
+        if any(code not in (None, 0) for code in codes):
+            raise RuntimeError(f"The ranks of {self.job} have the exit codes {codes}.")
+        if None not in codes:
+            self.start_job()
+
+    def stop(self):
+        with self._lock:
+            self._kill()
+
+    def unsealed(self):
+        """Return a place that no loader can have asked for yet, to compare with `reached`."""
+        with self._lock:
+            had = max(self._steps_had[self.job], *self._progress)
+            # A rank may hold one batch that it has not yet counted.
+            return len(self.specs), had + 1 + trainer.PREFETCH + 1
+
+    def reached(self):
+        """Return which job this is, and how many steps all its ranks have had."""
+        with self._lock:
+            count = min(self._progress)
+            return (len(self.specs), count) if count else (0, 0)
+
+    def edit(self, rng):
+        job, names = self.job, list(SPECS[self.kind]["weights"])
+        cuts = [0, *sorted(rng.sample(range(1, _WEIGHT_SUM), len(names) - 1)), _WEIGHT_SUM]
+        weights = {name: cuts[n + 1] - cuts[n] for n, name in enumerate(names)}
+        size = rng.choice(_BATCH_SIZES)
+        # A step just above the seal races with the trainers, and may lose.
+        step = rng.choice([None, self._client.get_job(job).seal + rng.randint(1, 4)])
+        try:
+            step = self._client.edit_job(job, step, weights=weights, global_batch_size=size)
+        except mixfeed.StepSealed:
+            return
+        except mixfeed.InvalidArgument as error:
+            if "never reached" not in str(error):
+                raise
+        else:
+            record(self._journal, Edited(job, step, weights, size))
+
+    def read_finally(self, client):
+        for job, spec in self.specs.items():
+            edits = [
+                Edited(job, entry.at_step, entry.weights, entry.global_batch_size)
+                for entry in client.job_history(job)
+                if entry.kind == "edit"
+            ]
+            steps, has_ended = [], True
+            with client.loader(job, 0, world_size=1, start_step=0, auto_commit=False) as loader:
+                for batch in loader:
+                    steps.append(samples_of(batch))
+                    if "on_exhausted" not in spec and len(steps) > self._steps_had[job]:
+                        has_ended = False
+                        break
+            record(self._journal, FinalReading(job, spec, edits, steps, has_ended))
+
+    def _kill(self):
+        for rank in self._ranks:
+            rank.kill()
+        for rank in self._ranks:
+            rank.join()
+            rank.close()
+        if self._ranks:
+            job = self._launch.job
+            self._steps_had[job] = max(self._steps_had[job], *self._progress)
+        self._ranks = []
+
+    def _relaunch(self):
+        self._kill()
+        saved = json.loads(self._checkpoint_path.read_text())
+        size = self._rng.choice([size for size in _WORLD_SIZES if size != self._world_size])
+        self._runs, self._world_size = self._runs + 1, size
+        self._launch = Launched(self.job, self._runs, size, saved["trained"])
+        record(self._journal, self._launch)
+        self._progress = _processes.RawArray("q", [saved["trained"]] * size)
+        self._barrier = _processes.Barrier(size)
+        shared = {
+            "addresses": self._addresses,
+            "journal": self._journal,
+            "checkpoint_path": self._checkpoint_path,
+            "barrier": self._barrier,
+            "progress": self._progress,
+        }
+        for rank in range(size):
+            arguments = self._launch, rank, saved["loader"]
+            process = _processes.Process(target=trainer.train, args=arguments, kwargs=shared)
+            process.start()
+            self._ranks.append(process)
