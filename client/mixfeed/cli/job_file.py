@@ -2,6 +2,7 @@
 
 import codecs
 import inspect
+import re
 import tomllib
 from decimal import Decimal
 from pathlib import Path
@@ -12,6 +13,10 @@ from mixfeed.client import Client
 from mixfeed.errors import InvalidArgument
 
 _MOST_BYTES = 2**23
+# tomllib needs memory for the square of a key's parts, and Python cannot print a huge number.
+_OUTSIZED = re.compile(
+    r"""(\.[ \t]*([\w-]+|"([^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){200}|0[xob][0-9a-fA-F_]{3000}"""
+)
 
 _JOB_OPTIONS = list(inspect.signature(Client.create_job).parameters)[1:]
 DATASET_OPTIONS = [
@@ -48,10 +53,13 @@ def _parse(path: str) -> dict[str, Any]:
         )
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(
-            data.decode("utf-16" if is_utf16 else "utf-8-sig"), parse_float=Decimal
-        )
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidArgument(f"{path!r} is not UTF-8 at byte {error.start}.") from None
+    if outsized := _OUTSIZED.search(text):
+        line = text.count("\n", 0, outsized.start()) + 1
+        raise InvalidArgument(f"{path!r} has a key or a number that is too long, in line {line}.")
+    try:
+        return tomllib.loads(text, parse_float=Decimal)
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise InvalidArgument(f"{path!r} is not valid TOML: {error}.") from None

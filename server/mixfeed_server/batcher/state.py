@@ -74,7 +74,7 @@ def load(saved: object, ours: Settings) -> tuple[Settings, dict[str, int], Place
     """Return what `save` was given, if a batcher with our settings can go on from it."""
     try:
         state = msgspec.convert(saved, _State)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise StateMismatch(
             f"This is not a DataBatcher state that this release can read: {checks.show(str(error))}"
         ) from None

@@ -71,7 +71,8 @@ class Index:
     def document_starts(self, first: int, stop: int) -> NDArray[np.int64]:
         """Return the first token of each of these documents, less any that start at the end."""
         sequences = self._array(self._documents_at, "<i8", first, stop - first)
-        if (np.diff(sequences, prepend=0, append=self._sequences) < 0).any():
+        bounded = np.concatenate([[0], sequences, [self._sequences]])
+        if (bounded[1:] < bounded[:-1]).any():  # a difference could overflow
             raise self._source.error("is damaged: its documents are out of order.")
         if not len(sequences := sequences[sequences < self._sequences]):
             return sequences

@@ -13,6 +13,7 @@ from mixfeed_server.datasets.description import Files, Original, short_hash
 from mixfeed_server.jobs.course import Course
 from mixfeed_server.jobs.cursor import StoredCursor
 from mixfeed_server.jobs.directory import Directory
+from mixfeed_server.jobs.export_checks import check_progress, checked_course
 from mixfeed_server.jobs.founding import enter
 from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.log import Entry, Fork
@@ -94,6 +95,7 @@ def read_export(data: bytes, relocate: Mapping[str, str]) -> Export:
             "The exported job was changed or damaged after it was written. Export it again. "
             "For data that has moved, use relocate."
         )
+    _check_parts(export)
     return _relocated(export, relocate)
 
 
@@ -121,6 +123,17 @@ def import_job(jobs: Directory, export: Export, job_id: str = "") -> Job:
         )
     job.leave_marks()
     return job
+
+
+def _check_parts(export: Export) -> None:
+    files = {name: each.files for name, each in export.datasets.items()}
+    try:
+        course = checked_course(export.recipe, export.log, files)
+        check_progress(course, export.head, export.cursor, export.marks)
+    except InvalidArgument as error:
+        raise UnreadableState(
+            f"The parts of the exported job do not fit together. {error} Export it again."
+        ) from None
 
 
 def _has_all_of(job: Job, export: Export, course: Course) -> bool:

@@ -66,7 +66,7 @@ def checked_names(names: Collection[str]) -> list[str]:
 
 
 def make_spec(request: Request, datasets: Mapping[str, Dataset]) -> Spec:
-    _check_window(request)
+    check_window(request)
     samples = {name: count_samples(request, dataset) for name, dataset in datasets.items()}
     schedule = checks.choice("schedule", request.schedule, mix.SCHEDULES)
     stages = []
@@ -194,7 +194,7 @@ def _check_ending(spec: Spec, request: Request) -> None:
         )
 
 
-def _check_window(request: Request) -> None:
+def check_window(request: Request | Spec) -> None:
     if request.seq_len is not None:
         checks.integer("seq_len", request.seq_len, 1, MAX_SEQ_LEN)
         checks.integer("overlap", request.overlap, 0, MAX_SEQ_LEN)

@@ -1,0 +1,223 @@
+"""Each parser that is fuzzed, with valid samples and a way to damage them."""
+
+import gzip
+import io
+import json
+from collections.abc import Callable
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from mixfeed import Client
+from mixfeed.cli.job_file import read_job_file
+from mixfeed.loader import Loader
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
+from mixfeed_server import DataBatcher, DataRegistry
+from mixfeed_server.datasets.catalog import Catalog
+from mixfeed_server.datasets.description import short_hash
+from mixfeed_server.datasets.library import Library
+from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.storage.roots import DataRoots
+from mixfeed_server.formats import Options, megatron, registry
+from mixfeed_server.formats.tokens import check_layout
+from mixfeed_server.jobs import export, founding, spec
+from mixfeed_server.jobs.directory import Directory
+from mixfeed_server.rpc.calls import Calls
+from mixfeed_server.rpc.messages import job_message, job_request
+from mixfeed_server.store.sqlite import SqliteStore
+from mixfeed_server.tokens import Tokens
+from tests.datasets.reading import add
+from tests.formats.reading import source_of
+from tests.fuzz.mutations import damaged_bytes, damaged_toml, damaged_tree, toml
+from tests.jobs.helpers import create, edit
+from tests.support.data import jsonl, rows, write, write_jsonl, write_megatron
+
+_SAMPLES = Path(__file__).parents[1] / "formats" / "samples"
+_STAGE = {"at_step": 5, "weights": {"a": 1, "b": 3}, "global_batch_size": 8, "ramp_steps": 2}
+_OPTIONS = {"seed": 3, "offset": 2, "shuffle": "full", "max_steps": 50, "stages": [_STAGE]}
+_ENDING = {"on_exhausted": {"a": "drop", "b": "stop"}, "max_epochs": {"a": 2}, "last_batch": "pad"}
+_SECRET = "a-secret-of-enough-length"
+
+
+class Target(NamedTuple):
+    samples: list
+    damage: Callable
+    parse: Callable
+    encode: Callable = lambda sample: sample  # makes an input of a sample, without damage
+
+
+def _megatron(folder):
+    def parse(data):
+        index = megatron.Index(source_of(data, "x.idx"))
+        size = index.layout().size
+        *_, count = index.documents_before(np.array([0, size // 2, size]))
+        index.document_starts(0, count)
+
+    write_megatron(folder / "x", [[1, 2, 3], [4], [5, 6]])
+    return Target([(folder / "x.idx").read_bytes()], damaged_bytes, parse)
+
+
+def _records(name, samples):
+    def parse(data):
+        format = registry.record_formats()[name]
+        format.recognise(source_of(data, f"x.{name}"))
+        return list(format.read(source_of(data, f"x.{name}"), Options(), 0, None))
+
+    return Target(samples, damaged_bytes, parse)
+
+
+def _packed_and_plain(name):
+    # A pickled column would get an MDS shard refused before any value is decoded.
+    plain = gzip.decompress((_SAMPLES / name).read_bytes()).replace(b'"pkl"', b'"png"', 1)
+    return [gzip.compress(plain, mtime=0), plain]
+
+
+def _npy(folder):
+    def parse(data):
+        source = source_of(data, "x.npy")
+        check_layout(registry.LAYOUTS["npy"](source, Options()), source, Options())
+
+    np.save(file := io.BytesIO(), np.arange(6, dtype="<u2").reshape(2, 3))
+    return Target([file.getvalue()], damaged_bytes, parse)
+
+
+def _batcher_state(folder):
+    lists = DataRegistry({"a": range(7), "b": range(50)})
+    kinds = [
+        partial(DataBatcher, source, {"a": 2, "b": 1}, batch_size=4, **options)
+        for source in (lists, SimpleNamespace(get_iterator=lists.get_iterator))
+        for options in ({"offset": 3}, {"schedule": "stochastic"}, {"on_exhausted": "drop"})
+    ]
+
+    def saved(batcher):
+        batcher.next_batch()
+        batcher.set_weights({"a": 5, "b": 2})
+        batcher.next_batch(), batcher.next_batch()
+        return batcher.state_dict()
+
+    def parse(given):
+        kind, state = given
+        (batcher := kinds[kind]()).load_state_dict(state)
+        saved(batcher)
+
+    samples = [(kind, saved(make())) for kind, make in enumerate(kinds)]
+    return Target(samples, lambda random, each: (each[0], damaged_tree(random, each[1])), parse)
+
+
+@contextmanager
+def empty_server(folder):
+    with closing(SqliteStore(Path(":memory:"))) as store:
+        roots, cache = DataRoots([folder / "data"]), Cache(folder / "cache", 2**30)
+        yield Directory(store, Library(Catalog(store), roots, cache))
+
+
+@contextmanager
+def server_with_jobs(folder):
+    paths = {n: write_jsonl(folder / "data" / f"{n}.jsonl", rows(n, 30)) for n in "ab"}
+    with empty_server(folder) as jobs:
+        for name, path in paths.items():
+            add(jobs.library, path, name=name)
+        create(jobs, **_OPTIONS, **_ENDING)
+        edit(jobs, at_step=9, weights={"a": 1, "b": 1})
+        founding.fork(jobs, "fork", founding.ForkRequest(parent="job", at_step=2, skip_steps=1))
+        create(jobs, "random", schedule="stochastic", shuffle="blocks")
+        yield jobs
+
+
+def _loader_state(jobs):
+    calls = Calls(jobs.library.catalog, jobs)
+    connection = SimpleNamespace(
+        call=lambda method, request: calls.open_loader(request),
+        check=lambda: None,
+        is_inherited=False,
+        address="",
+    )
+    loader = Loader(connection, pb.OpenLoaderRequest(job_id="job", step=7), None, False, None)
+    return Target([loader.state_dict()], damaged_tree, loader.load_state_dict)
+
+
+def _job_file(folder, jobs):
+    def plan(method, request):
+        asked = job_request(request.spec)
+        datasets = jobs.library.catalog.datasets(spec.dataset_names(asked))
+        founding.first_course(spec.make_spec(asked, datasets), jobs.library)
+        return pb.Job()
+
+    def answer(method, request):
+        return [pb.AddDatasetResponse(dataset=pb.Dataset())]
+
+    client = Client.__new__(Client)
+    client._connection = SimpleNamespace(
+        call=plan, stream=answer, patience=lambda: None, persist=lambda attempt, _: attempt(1)
+    )
+
+    def parse(data):
+        options = read_job_file(str(write(folder / "job.toml", data)))
+        for name, dataset in options.pop("datasets", {}).items():
+            client.add_dataset(name, **dataset)
+        client.create_job(**options)
+
+    least = {"job_id": "new", "weights": {"a": 0.7, "b": 2}, "global_batch_size": 4}
+    dataset = {"paths": ["a.jsonl"], "dtype": "uint16", "fields": ["x"], "end_of_document": 1}
+    samples = [least | _OPTIONS | _ENDING, least | {"datasets": {"a": dataset}, "world_size": 2}]
+    return Target(samples, damaged_toml, parse, toml)
+
+
+def signed(contents):
+    """Return an export whose checksum fits, as after an edit by a script."""
+    if isinstance(contents, dict):
+        contents = {key: value for key, value in contents.items() if key != "checksum"}
+        contents["checksum"] = short_hash(contents)
+    return json.dumps(contents).encode()
+
+
+def _export(folder, jobs):
+    def damage(random, contents):
+        if random.random() < 0.2:
+            return damaged_bytes(random, signed(contents))
+        return signed(damaged_tree(random, contents))
+
+    def parse(data):
+        exported = export.read_export(data, {})
+        with empty_server(folder) as other:
+            job_message(job := export.import_job(other, exported))
+            job.engine.plan(range(3, 4), 0, 1)
+
+    samples = [json.loads(export.export_job(jobs.fresh(name))) for name in ("fork", "random")]
+    return Target(samples, damage, parse, signed)
+
+
+def _tokens_file(folder):
+    def parse(data):
+        grant = Tokens(write(folder / "tokens.toml", data)).grant(f"Bearer {_SECRET}")
+        return grant.has_job("run1"), grant.has_dataset("web")
+
+    entries = [
+        {"name": "ops", "role": "admin", "sha256": "ab" * 32},
+        {"name": "t", "role": "trainer", "token": _SECRET, "jobs": ["r*"], "datasets": ["w[e]b"]},
+    ]
+    return Target([{"tokens": entries}], damaged_toml, parse, toml)
+
+
+@contextmanager
+def all_targets(folder):
+    records = [{"text": 'é "b"\n', "ids": [1, 2.5, None]}, {"text": "", "ids": {"a": []}}]
+    with server_with_jobs(folder) as jobs:
+        yield {
+            "megatron": _megatron(folder),
+            "mds": _records("mds", _packed_and_plain("encodings.mds.gz")),
+            "webdataset": _records("webdataset", _packed_and_plain("webdataset.tar.gz")),
+            "jsonl": _records("jsonl", [jsonl(records)]),
+            "json": _records("json", [json.dumps(records).encode()]),
+            "csv": _records("csv", [b'a,b\r\n1,"x ""y""\nz"\r\n2,\r\n']),
+            "npy": _npy(folder),
+            "batcher-state": _batcher_state(folder),
+            "loader-state": _loader_state(jobs),
+            "job-file": _job_file(folder, jobs),
+            "export": _export(folder, jobs),
+            "tokens-file": _tokens_file(folder),
+        }
