@@ -9,18 +9,22 @@ PROGRAMS = Path(__file__).parents[2] / ".venv" / "programs"
 _INSTALLERS = ("micromamba", "mamba", "conda")
 
 
-def program(name: str, package: str | None = None) -> Path:
-    """Return the path of a program. `package` is its conda-forge package, if named otherwise."""
-    if found := shutil.which(name):
+def program(name: str, package: str | None = None, version: str = "") -> Path:
+    """Return the path of a program. `package` is its conda-forge package, if named otherwise.
+
+    With a `version`, such as "7.0", a program on PATH does not count.
+    """
+    if not version and (found := shutil.which(name)):
         return Path(found)
     package = package or name
-    prefix, finished = PROGRAMS / package, PROGRAMS / package / ".installed"
+    prefix = PROGRAMS / (f"{package}-{version}" if version else package)
+    finished = prefix / ".installed"
     PROGRAMS.mkdir(parents=True, exist_ok=True)
     # Tests run in parallel. One lock does for all packages, since they share a download cache.
     with (PROGRAMS / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not finished.exists():
-            _install(name, package, prefix)
+            _install(name, f"{package}={version}" if version else package, prefix)
             finished.touch()
     if not (found := shutil.which(name, path=prefix / "bin")):
         raise RuntimeError(f"The conda-forge package {package} has no program named {name}.")
