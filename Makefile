@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo train-demo test test-all fuzz lint format check-install bench stubs clean
+.PHONY: demo train-demo test test-all fuzz robustness lint format check-install bench stubs clean
 
 demo: .venv/.server
 	$(BIN)/python examples/demo.py
