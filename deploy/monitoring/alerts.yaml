@@ -1,0 +1,72 @@
+# Prometheus rules for one group of replicas. docs/runbook.md says what to do about each.
+groups:
+  - name: mixfeed
+    rules:
+      - alert: MixfeedNoReplicaReady
+        expr: absent(mixfeed_ready == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No mixfeed server is ready. Trainers wait, and fail when their timeout ends.
+
+      - alert: MixfeedStoreDown
+        expr: min by (instance) (mixfeed_store_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its store, and serves only sealed steps."
+
+      # Metrics do not tell a finished job from a stuck one, so this ends by itself after two hours.
+      - alert: MixfeedJobStalled
+        expr: >-
+          max by (job_id) (mixfeed_job_cursor)
+          and max by (job_id) (changes(mixfeed_job_cursor[2h])) > 0
+          and max by (job_id) (changes(mixfeed_job_cursor[15m])) == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_id }} has stood at step {{ $value }} for 15 minutes."
+
+      - alert: MixfeedRankLagging
+        expr: max by (job_id) (mixfeed_job_rank_lag) > 100
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A rank of job {{ $labels.job_id }} is {{ $value }} steps behind the foremost."
+
+      - alert: MixfeedSlowReads
+        expr: >-
+          histogram_quantile(0.99, sum by (instance, le) (rate(mixfeed_read_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes {{ $value | humanizeDuration }} over a read, at p99."
+
+      - alert: MixfeedOverloaded
+        expr: sum by (instance) (rate(mixfeed_calls_total{code="RESOURCE_EXHAUSTED"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} turns away {{ $value | humanize }} calls a second."
+
+      # It waits longer than its window, so that the drain of one restart does not set it off.
+      - alert: MixfeedCallsFailing
+        expr: >-
+          sum by (instance, method, code) (
+            rate(mixfeed_calls_total{code=~"INTERNAL|DATA_LOSS|UNAVAILABLE"}[5m])
+          ) > 0.1
+        for: 6m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.method }} keeps ending in {{ $labels.code }} on {{ $labels.instance }}."
+
+      - alert: MixfeedCacheMissing
+        expr: >-
+          sum by (instance) (rate(mixfeed_cache_misses_total[5m]))
+          / sum by (instance) (
+            rate(mixfeed_cache_misses_total[5m]) + rate(mixfeed_cache_hits_total[5m])
+          ) > 0.2
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of reads on {{ $labels.instance }} wait for a block."
