@@ -1,6 +1,7 @@
 """Runs training through seeded faults, and checks its history. See docs/robustness.md."""
 
 import argparse
+import math
 import shutil
 import signal
 import sys
@@ -19,10 +20,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.robustness", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=60)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="no faults after this long")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     folder, started = Path(tempfile.mkdtemp(prefix="mixfeed-robustness-")), time.monotonic()
-    events, contents = run_round(folder, options.seed, options.faults)
+    events, contents = run_round(folder, options.seed, options.faults, options.seconds)
     violations = check(events, contents)
     print(f"Seed {options.seed}, {time.monotonic() - started:.0f} s.\n")
     print(report(events, violations))

@@ -18,18 +18,18 @@ class Faults:
         self._replicas, self._group, self._trainings, self._rng = replicas, group, trainings, rng
         self._store_in_fault = threading.Lock()
         self.kinds = {
-            "server killed": (50, partial(self._restart, signal.SIGKILL)),
-            "server drained": (30, partial(self._restart, signal.SIGTERM)),
-            "server killed, cache wiped": (20, partial(self._restart, signal.SIGKILL, wipes=True)),
+            "server killed": (45, partial(self._restart, signal.SIGKILL)),
+            "server drained": (20, partial(self._restart, signal.SIGTERM)),
+            "server killed, cache wiped": (15, partial(self._restart, signal.SIGKILL, wipes=True)),
             "server frozen briefly": (70, self._freeze),
             "server frozen for 17 s": (2, partial(self._freeze, _PAST_PATIENCE_SECONDS)),
-            "cache wiped": (40, self._wipe_cache),
-            "client connections cut": (110, self._cut_clients),
-            "store connections cut": (60, self._cut_store),
-            "Redis primary killed, failover": (14, self._fail_over),
-            "Redis primary frozen, failover": (4, self._freeze_primary),
-            "Redis primary restarted": (6, partial(self._restart_redis, is_primary=True)),
-            "Redis replica restarted": (9, partial(self._restart_redis, is_primary=False)),
+            "cache wiped": (35, self._wipe_cache),
+            "client connections cut": (125, self._cut_clients),
+            "store connections cut": (70, self._cut_store),
+            "Redis primary killed, failover": (10, self._fail_over),
+            "Redis primary frozen, failover": (2, self._freeze_primary),
+            "Redis primary restarted": (3, partial(self._restart_redis, is_primary=True)),
+            "Redis replica restarted": (18, partial(self._restart_redis, is_primary=False)),
             "trainers killed, resized": (85, self._roll_back),
         }
 
@@ -62,20 +62,21 @@ class Faults:
     def _restart(self, how, wipes=False):
         with self._victim() as replica:
             yield replica.name
-            replica.stop(how)
+            replica.send(how)
+            yield
+            replica.await_exit()
             if wipes:
                 replica.wipe_cache()
-            yield
             replica.start()
 
     def _freeze(self, seconds=None):
         seconds = seconds or self._rng.uniform(0.1, 0.7)
         with self._victim() as replica:
             yield replica.name
-            replica.server.process.send_signal(signal.SIGSTOP)
+            replica.send(signal.SIGSTOP)
             yield
             time.sleep(seconds)
-            replica.server.process.send_signal(signal.SIGCONT)
+            replica.send(signal.SIGCONT)
 
     def _wipe_cache(self):
         with self._victim() as replica:

@@ -2,7 +2,6 @@
 
 import logging
 import random
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,20 +22,20 @@ _EDIT_SECONDS = 0.4
 _DOWN_AFTER_MS = 1500  # long enough that a busy machine does not cause failovers of its own
 
 
-def run_round(folder, seed, fault_count):
+def run_round(folder, seed, fault_count, seconds):
     """Return the history, and the datasets' true contents."""
     logging.getLogger("mixfeed").setLevel(logging.ERROR)
     paths, contents = write_corpus(folder / "data")
-    round_ = _Round(folder, seed)
+    round_ = _Round(folder, seed, seconds)
     round_.guarded("the harness", round_.run, paths, fault_count)
     return history.load(round_.journal), contents
 
 
 class _Round:
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, seconds):
         self._folder, self._seed, self.journal = folder, seed, folder / "history"
         self.journal.mkdir()
-        self._is_over = threading.Event()
+        self._is_over, self._last_fault_by = threading.Event(), time.monotonic() + seconds
 
     def guarded(self, who, function, *arguments):
         """An error on any thread is a violation, and ends the round."""
@@ -75,7 +74,7 @@ class _Round:
             for training in self._trainings:
                 training.stop()
             for replica in replicas:
-                self.guarded(replica.name, replica.stop, signal.SIGKILL)
+                self.guarded(replica.name, replica.kill)
             with Server(folder / "reader", data, group.url) as new, new.client() as reader:
                 for training in self._trainings:
                     training.read_finally(reader)
@@ -90,8 +89,8 @@ class _Round:
                 background.submit(self.guarded, "the launcher", self._keep_launching)
                 self._await_recovery(self._unsealed())
                 for kind in faults.schedule(count):
-                    if self._is_over.is_set():
-                        return
+                    if self._is_over.is_set() or time.monotonic() > self._last_fault_by:
+                        break
                     self._inject(kind, faults.begin(kind), background)
                 # Lockstep needs a job that has ended.
                 self._wait(lambda: any(len(each.specs) > 1 for each in self._trainings))

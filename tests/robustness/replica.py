@@ -8,6 +8,7 @@ from tests.robustness.relay import Relay
 from tests.support.processes import Server
 
 _DURABLE = ["--store-replicas", "1", "--store-wait", "all"]
+_EXIT_SECONDS = 60
 
 
 class Replica:
@@ -22,13 +23,20 @@ class Replica:
         self.server.address = "127.0.0.1:0"
         self.relay.target_port = int(self.server.start().address.rpartition(":")[2])
 
-    def stop(self, how):
+    def send(self, how):
         if (status := self.server.process.poll()) is not None:
             raise RuntimeError(f"{self.name} exited by itself with {status}: {self.server.log()}")
-        status = self.server.kill(how)
+        self.server.process.send_signal(how)
+
+    def await_exit(self):
+        status = self.server.process.wait(_EXIT_SECONDS)
         self.relay.target_port = None
-        if how == signal.SIGTERM and status:
-            raise RuntimeError(f"{self.name} drained with {status}: {self.server.log()}")
+        if status not in (0, -signal.SIGKILL) or "Traceback" in self.server.log():
+            raise RuntimeError(f"{self.name} ended with {status}: {self.server.log()}")
+
+    def kill(self):
+        self.send(signal.SIGKILL)
+        self.await_exit()
 
     def wipe_cache(self):
         shutil.rmtree(self.server.state_dir / "cache", ignore_errors=True)
