@@ -7,11 +7,14 @@ from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import AskError, MovedError
 from redis.retry import Retry
 
 from mixfeed_server.store.redis_url import Endpoint, Login
 
 Command = Sequence[str | bytes | int]
+
+_REDIRECTIONS: dict[str, Any] = {"ASK": AskError, "MOVED": MovedError}
 
 
 class NotSentError(redis.ConnectionError):
@@ -105,7 +108,9 @@ def _reply(connection: Any) -> Any:
     try:
         return connection.read_response()
     except redis.ResponseError as refusal:
-        return refusal
+        # Older releases of redis-py know redirections only in their Cluster client.
+        code, _, target = str(refusal).partition(" ")
+        return _REDIRECTIONS[code](target) if code in _REDIRECTIONS else refusal
 
 
 def _disconnect(idle: deque[Any]) -> None:
