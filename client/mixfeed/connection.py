@@ -117,7 +117,7 @@ class Connection:
         except grpc.RpcError as cause:
             error = translated(cause)
             if isinstance(error, Unavailable):
-                replica.failed_at = time.monotonic()
+                replica.fail()
                 # No wait mends this at the first try. Later on, a renewal may be under way.
                 if not self._has_answered and _BAD_CERTIFICATE.search(str(error)):
                     error = Unauthenticated(

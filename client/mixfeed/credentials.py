@@ -24,7 +24,7 @@ class Credentials:
         if token is not None and files["token_file"] is not None:
             raise InvalidArgument("Give either token or token_file; not both.")
         paths = {
-            option: checks.path(option, given)
+            option: os.path.expanduser(checks.path(option, given))
             for option, value in files.items()
             if (
                 given := os.environ.get(f"MIXFEED_{option.upper()}") or None
@@ -81,7 +81,7 @@ def _channel_credentials(paths: dict[str, str]) -> grpc.ChannelCredentials:
 
 def _read(option: str, path: str) -> bytes:
     try:
-        return Path(path).expanduser().read_bytes()
+        return Path(path).read_bytes()
     except OSError as error:
         # The value is left out, since a secret may have been given in place of its file.
         raise InvalidArgument(

@@ -146,7 +146,7 @@ class Loader(Generic[_Item]):
         self._check_open()
         try:
             state = msgspec.convert(state_dict, _State)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise StateMismatch(
                 f"This is not a loader state that this release can read: {checks.show(str(error))}"
             ) from None

@@ -16,6 +16,7 @@ from mixfeed.patience import pause_after
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
 _SLOW_SECONDS = 10  # a silent wait this long is worth a log line
+_HUNG_SECONDS = 17
 _POLL_SECONDS = 0.2
 
 
@@ -101,9 +102,14 @@ class Prefetcher:
             self._requests.put(pb.StreamBatchesRequest(until_step=until_step))
 
     def _wait(self) -> None:
-        patience = self._connection.patience()
+        patience, allowance = self._connection.patience(), _HUNG_SECONDS
         while not self._changed.wait_for(lambda: self._ready or self._error, _POLL_SECONDS):
-            is_slow = self._connection.timeout - patience.seconds_left > _SLOW_SECONDS
+            waited = self._connection.timeout - patience.seconds_left
+            if waited > allowance and self._call and len(self._connection.replicas) > 1:
+                # A replica whose disk hangs still answers pings. Or the data is just cold.
+                self._call.cancel()
+                allowance *= 3
+            is_slow = waited > _SLOW_SECONDS
             if self._outage or is_slow or patience.seconds_left <= 0:
                 patience.endure(self._outage or f"step {self._received.step} has not come")
         if self._error and not self._ready:

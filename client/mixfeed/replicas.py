@@ -24,7 +24,7 @@ from mixfeed_proto.v1.mixfeed_pb2_grpc import MixfeedStub
 
 DEFAULT_ADDRESS = "127.0.0.1:7447"
 
-_PROBE_SECONDS = 5
+_PROBE_SECONDS, _RELAPSE_SECONDS, _MOST_RELAPSES = 5, 60, 6
 _RESOLVE_SECONDS, _RESOLVE_AFTER_FAILURE_SECONDS = 60, 1
 _SERVING = b"\x08\x01"  # a grpc.health.v1 response, whose package a trainer need not install
 _OPTIONS = [
@@ -45,7 +45,8 @@ _OPTIONS = [
 class Replica:
     def __init__(self, target: str, name: str, credentials: Credentials) -> None:
         """`name` is the address that the user gave, which a certificate must match."""
-        self.failed_at = self._probed_at = 0.0
+        self.failed_at = self._probed_at = self._recovered_at = 0.0
+        self._relapses = 0
         self._probe: Any = None
         options = [*_OPTIONS, *([("grpc.default_authority", name)] if name != target else [])]
         if credentials.channel:
@@ -66,15 +67,26 @@ class Replica:
         )
         return stub
 
+    def fail(self) -> None:
+        """One that calls itself healthy, and yet soon fails again, is left alone for longer."""
+        now = time.monotonic()
+        if not self.failed_at:
+            is_relapse = self._recovered_at and now - self._recovered_at < _RELAPSE_SECONDS
+            self._relapses = min(self._relapses + 1, _MOST_RELAPSES) if is_relapse else 0
+        self.failed_at = now
+
     def probe_if_due(self) -> None:
         """Ask in the background whether a replica that failed is back."""
         if self._probe and self._probe.done():
             with suppress(grpc.RpcError, grpc.FutureCancelledError):
                 if self._probe.result() == _SERVING and self.failed_at < self._probed_at:
-                    self.failed_at = 0.0
+                    self.failed_at, self._recovered_at = 0.0, time.monotonic()
             self._probe = None
         now = time.monotonic()
-        if self.failed_at and now - max(self.failed_at, self._probed_at) > _PROBE_SECONDS:
+        if (
+            self.failed_at
+            and now - max(self.failed_at, self._probed_at) > _PROBE_SECONDS * 2**self._relapses
+        ):
             check: Any = self.channel.unary_unary("/grpc.health.v1.Health/Check")
             self._probed_at, self._probe = now, check.future(b"", timeout=_PROBE_SECONDS)
 
@@ -85,7 +97,11 @@ class Replicas:
         self._lock = threading.RLock()
         self._ever: dict[str, Replica] = {}  # one that left DNS may still be ending its streams
         self._present: list[Replica] = []
+        self._found: dict[str, list[str]] = {name: [] for name in self.names}
         self._resolve()
+
+    def __len__(self) -> int:
+        return len(self._present)
 
     def choose(self, lane: int) -> Replica:
         """Return the lane's first healthy replica, or else the one that failed longest ago."""
@@ -117,9 +133,8 @@ class Replicas:
 
     def _resolve(self) -> None:
         self._resolved_at = time.monotonic()
-        found = {name: _targets(name) for name in self.names}
-        if self._present and not all(found.values()):
-            return  # an outage of DNS is no reason to leave
+        # An outage of DNS is no reason to leave.
+        found = self._found = {name: _targets(name) or self._found[name] for name in self.names}
         targets = {target: name for name in self.names for target in found[name] or [name]}
         with self._lock:
             for target in targets.keys() - self._ever.keys():

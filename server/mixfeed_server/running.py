@@ -44,7 +44,7 @@ def run(options: ServerOptions) -> None:
         if options.worker is None:
             _log.info("Listening on %s", address)
         else:
-            follow_supervisor(metrics.registry)
+            follow_supervisor(metrics.registry, server.is_live)
 
     with ExitStack() as stack:
         store = MeteredStore(

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -29,10 +29,10 @@ from mixfeed_server.options import WORKER_VARIABLE, ServerOptions
 _log = logging.getLogger(__name__)
 
 _METRICS_VARIABLE = "_MIXFEED_METRICS_FILE"
-_REPORT_SECONDS, _RESTART_SECONDS, _STOP_SECONDS = 1, 1, 15
+_REPORT_SECONDS, _RESTART_SECONDS, _STOP_SECONDS, _SILENT_SECONDS = 1, 1, 15, 30
 
 
-def follow_supervisor(registry: CollectorRegistry) -> None:
+def follow_supervisor(registry: CollectorRegistry, is_live: Callable[[], bool]) -> None:
     """Call this in a worker, once it is listening."""
 
     def stop_when_orphaned() -> None:
@@ -42,7 +42,8 @@ def follow_supervisor(registry: CollectorRegistry) -> None:
     def report() -> None:
         while True:
             with suppress(OSError):
-                write_to_textfile(os.environ[_METRICS_VARIABLE], registry)
+                if is_live():
+                    write_to_textfile(os.environ[_METRICS_VARIABLE], registry)
             time.sleep(_REPORT_SECONDS)
 
     for target in (stop_when_orphaned, report):
@@ -52,6 +53,17 @@ def follow_supervisor(registry: CollectorRegistry) -> None:
 class _Reports(Collector):
     def __init__(self, folder: Path, count: int) -> None:
         self.paths = [folder / str(number) for number in range(count)]
+        self._silences: dict[int, tuple[int, int]] = {}
+
+    def count_silence(self, number: int) -> int:
+        """Return how many calls in a row have found this worker's report as it was."""
+        try:
+            written = self.paths[number].stat().st_mtime_ns
+        except FileNotFoundError:  # it is starting
+            return 0
+        before, count = self._silences.get(number, (0, 0))
+        self._silences[number] = written, count + 1 if written == before else 0
+        return self._silences[number][1]
 
     def collect(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}
@@ -113,6 +125,8 @@ def supervise(options: ServerOptions, arguments: Sequence[str]) -> None:
         _log.info("Listening on %s", address)
         while not stop.wait(_RESTART_SECONDS):
             for number, worker in enumerate(workers):
+                if reports.count_silence(number) * _RESTART_SECONDS > _SILENT_SECONDS:
+                    worker.kill()
                 if (status := worker.poll()) is not None:
                     _log.error(
                         "Worker %d ended with status %d, and is started again.", number, status

@@ -8,7 +8,6 @@ INPUTS = 150
 
 def test_damaged_inputs_give_a_result_or_a_mixfeed_error(tmp_path):
     with all_targets(tmp_path) as targets:
-        del targets["loader-state"]  # half a surrogate pair in it raises UnicodeEncodeError
         for target in targets.values():
             for sample in target.samples:  # one that is refused would leave the parser untried
                 target.parse(target.encode(sample))

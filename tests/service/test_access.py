@@ -72,6 +72,8 @@ def not_refused(server, token, job_id, dataset):
                 for field, value in [("job_id", job_id), ("name", dataset)]:
                     if hasattr(target, field):
                         setattr(target, field, value)
+            if method.name == "AddDataset":
+                request.paths.append(f"{dataset}.jsonl")
             metadata = [("authorization", f"Bearer {token}")] if token else []
             try:
                 function = getattr(MixfeedStub(channel), method.name)
@@ -117,6 +119,9 @@ def test_a_limited_token_learns_and_reaches_nothing_else(server, data):
         assert viewer.get_batch("team-run", 0, 0, peek=True).datasets == ["web"] * 2
         stage = {"at_step": 1, "weights": {"hidden": 1}}
         for forbidden in (
+            lambda: trainer.add_dataset("web", data / "hidden.jsonl"),
+            lambda: trainer.add_dataset("web", data / "missing.jsonl"),
+            lambda: trainer.add_dataset("web", data / "web.jsonl", fields=["row"]),
             lambda: trainer.add_dataset("new", data / "hidden.jsonl"),
             lambda: trainer.create_job("team-x", {"hidden": 1}, global_batch_size=2),
             lambda: trainer.create_job("team-x", {"web": 1}, global_batch_size=2, stages=[stage]),

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from mixfeed.errors import (
     BadData,
     InvalidArgument,
     NotFound,
+    PermissionDenied,
     ReadFailed,
     StateMismatch,
     Unavailable,
@@ -74,6 +75,17 @@ class Library:
         )
         self.forget_reader(name, dataset.fingerprint)
         return dataset, files
+
+    def is_registered_as(
+        self, name: str, patterns: Sequence[str], options: Options, working_directory: str
+    ) -> bool:
+        """Answer without telling anything else of the files under the roots."""
+        files = self.catalog.files_if_any(name)
+        with suppress(BadData, InvalidArgument, PermissionDenied, ReadFailed):
+            if files and files.options == _checked(options):
+                paths = find_files(self._roots, patterns, working_directory)
+                return list(paths) == [file.path for file in files.files]
+        return False
 
     def check_restorable(self, name: str, files: Files) -> None:
         """Check an exported dataset against the registered one, or else against the disk."""

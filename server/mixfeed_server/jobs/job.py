@@ -123,7 +123,7 @@ class Job:
         while True:
             head, _, engine = self.view
             engine.check_history(step, history_hash)
-            if step <= head.seal + 1:
+            if step <= head.seal + 1 or not history_hash:
                 return
             end = engine.end_by(step - 1)
             if self._seal(engine, step - 1 if end is None else end, step - 1, by_loader=False):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
 
 from mixfeed.errors import Overloaded, Unavailable
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
@@ -17,6 +18,11 @@ from mixfeed_server.rpc.messages import optional
 from mixfeed_server.rpc.sharing import Claim, Memory, Threads
 
 _PAUSES_FOR_ROOM = (0.01, 0.02, 0.05, 0.1, 0.3)  # seconds; then the client is told to back off
+
+
+class _Share(NamedTuple):
+    purpose: str
+    job_id: str
 
 
 class _Window:
@@ -46,9 +52,11 @@ class Feeding:
         metrics.bytes_in_flight.set_function(lambda: memory.in_flight)
 
     async def get_batch(self, request: pb.GetBatchRequest, call: Call) -> bytes:
-        claim, world_size = self._claim(request.job_id, call), optional(request, "world_size")
+        # Those who only look take nothing of the trainers' share.
+        share = _Share("peek" if request.peek else "train", request.job_id)
+        claim, world_size = self._claim(share, call), optional(request, "world_size")
         return await self._read(
-            request.job_id,
+            share,
             lambda job: one_batch(
                 job, request.step, request.rank, world_size, request.peek, claim.take
             ),
@@ -57,7 +65,7 @@ class Feeding:
 
     async def stream_batches(self, first: pb.StreamBatchesRequest, call: Call) -> None:
         start, window = first.start, _Window(first.until_step)
-        claim = self._claim(start.job_id, call)
+        claim = self._claim(share := _Share("train", start.job_id), call)
         feed = Feed(first.rank, first.world_size, start.step, start.history_hash, start.identity)
 
         def read(job: Job) -> Batches:
@@ -68,7 +76,7 @@ class Feeding:
         try:
             while await self._is_wanted(feed.step, window):
                 call.authorise()
-                await call.send(await self._read(start.job_id, read, encode_stream_response))
+                await call.send(await self._read(share, read, encode_stream_response))
                 claim.release()
         finally:
             self._windows.remove(window)
@@ -80,8 +88,8 @@ class Feeding:
         for window in self._windows:
             window.changed.set()
 
-    def _claim(self, job_id: str, call: Call) -> Claim:
-        claim = Claim(self._memory, call.context.peer(), job_id)
+    def _claim(self, share: _Share, call: Call) -> Claim:
+        claim = Claim(self._memory, call.context.peer(), share)
         call.context.add_done_callback(lambda _: claim.close())  # type: ignore[arg-type]
         return claim
 
@@ -94,7 +102,7 @@ class Feeding:
         raise Unavailable("The server is stopping.")
 
     async def _read(
-        self, job_id: str, read: Callable[[Job], Batches], encode: Callable[[Batches], bytes]
+        self, share: _Share, read: Callable[[Job], Batches], encode: Callable[[Batches], bytes]
     ) -> bytes:
         started = time.perf_counter()
 
@@ -105,7 +113,7 @@ class Feeding:
 
         for pause in _PAUSES_FOR_ROOM:
             try:
-                return await self._threads.run(("read", job_id), self._jobs.with_job, job_id, work)
+                return await self._threads.run(share, self._jobs.with_job, share.job_id, work)
             except Overloaded:
                 await asyncio.sleep(pause)
-        return await self._threads.run(("read", job_id), self._jobs.with_job, job_id, work)
+        return await self._threads.run(share, self._jobs.with_job, share.job_id, work)

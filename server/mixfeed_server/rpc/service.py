@@ -25,12 +25,15 @@ from mixfeed_server.tokens import Role
 
 class Service:
     def __init__(self, jobs: Directory, batch_memory: int, metrics: Metrics) -> None:
-        self._store, self._catalog, self._threads = jobs.store, jobs.library.catalog, Threads()
+        self._store, self._library, self._threads = jobs.store, jobs.library, Threads()
         self._registration_pool = ThreadPoolExecutor(4, "registration")
         self._draining = asyncio.Event()
         self._registrations = Registrations(jobs.library, self._registration_pool, self._draining)
         self._feeding = Feeding(jobs, self._threads, Memory(batch_memory), metrics)
-        calls, job_calls = self._calls, self._job_calls = Calls(self._catalog, jobs), JobCalls(jobs)
+        calls, job_calls = self._calls, self._job_calls = (
+            Calls(jobs.library.catalog, jobs),
+            JobCalls(jobs),
+        )
         plain, lasting = self._on_thread, self._lasting
         self.handlers: dict[str, Handler] = {
             "AddDataset": self._add_dataset,
@@ -68,11 +71,12 @@ class Service:
 
     async def _add_dataset(self, request: pb.AddDatasetRequest, call: Call) -> None:
         if call.grant.role is not Role.admin:
-            uids = await self._run(call, self._catalog.dataset_uids, [request.name])
-            if not uids[request.name]:
+            asked = request.name, request.paths, messages.dataset_options(request)
+            is_known = self._library.is_registered_as
+            if not await self._run(call, is_known, *asked, request.working_directory):
                 raise PermissionDenied(
-                    f"There is no dataset {request.name!r}, and token {call.grant.name!r} may only "
-                    "add again what an admin has added."
+                    f"Token {call.grant.name!r} may only add again what an admin has added, and "
+                    f"there is no dataset {request.name!r} with these files and options."
                 )
         async with aclosing(self._registrations.watch(request)) as news:
             async for response in news:

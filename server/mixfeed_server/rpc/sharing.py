@@ -83,10 +83,10 @@ class Memory:
 class Claim:
     """One call's part of the memory."""
 
-    def __init__(self, memory: Memory, peer: str, job_id: str) -> None:
+    def __init__(self, memory: Memory, peer: str, job: Hashable) -> None:
         self._memory, self._byte_count, self._is_closed = memory, 0, False
         limit = memory.limit
-        self._limits = {"server": limit, ("job", job_id): limit // 2, ("client", peer): limit // 8}
+        self._limits = {"server": limit, ("job", job): limit // 2, ("client", peer): limit // 8}
 
     def take(self, batch_bytes: int, wanted: int) -> int:
         """Hold room for some of these batches in place of any held so far. Return for how many."""
