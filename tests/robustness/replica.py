@@ -1,14 +1,16 @@
 """A server under test, behind a relay."""
 
+import re
 import shutil
 import signal
 import threading
 
 from tests.robustness.relay import Relay
-from tests.support.processes import Server
+from tests.support.processes import Server, wait_until
 
 _DURABLE = ["--store-replicas", "1", "--store-wait", "all"]
-_EXIT_SECONDS = 60
+_START_SECONDS, _EXIT_SECONDS = 120, 60
+_NO_STORE = re.compile(r"error: The store \S+ cannot be used")
 
 
 class Replica:
@@ -20,8 +22,8 @@ class Replica:
         self.in_fault = threading.Lock()
 
     def start(self):
-        self.server.address = "127.0.0.1:0"
-        self.relay.target_port = int(self.server.start().address.rpartition(":")[2])
+        wait_until(self._try_to_start, _START_SECONDS)
+        self.relay.target_port = int(self.server.address.rpartition(":")[2])
 
     def send(self, how):
         if (status := self.server.process.poll()) is not None:
@@ -46,3 +48,13 @@ class Replica:
         if process := self.server.process:
             process.kill()
             process.wait()
+
+    def _try_to_start(self):
+        """A server that finds no Redis at start-up exits, for its supervisor to start it again."""
+        self.server.address = "127.0.0.1:0"
+        try:
+            return self.server.start()
+        except AssertionError:
+            if self.server.process.poll() == 1 and _NO_STORE.search(self.server.log()):
+                return None
+            raise
