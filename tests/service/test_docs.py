@@ -101,6 +101,6 @@ def test_the_export_guide(run, data, redis_url):
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = (page.parent / path if path else page).read_text()
+            target = (page.parent / path if path else page).read_text(errors="replace")
             titles = re.findall(r"^#+ (.*)", target, re.MULTILINE)
             assert not anchor or anchor in [title.lower().replace(" ", "-") for title in titles]

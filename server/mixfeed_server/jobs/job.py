@@ -155,7 +155,7 @@ class Job:
             if served <= head.seal and (is_enough or self.store_is_down):
                 return True
             if self.store_is_down:  # a thread that waited for it would hold up sealed steps
-                raise Unavailable(f"The store does not answer, and step {served} is not sealed.")
+                raise Unavailable(f"The store cannot be used, and step {served} is not sealed.")
             seal = max(wanted, served, head.seal)
             raised = replace(head, seal=seal, has_had_loader=by_loader or head.has_had_loader)
             marks = self._marks.unsaved(engine.course.positions(seal).start)
