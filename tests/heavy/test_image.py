@@ -60,10 +60,10 @@ def share(*folders):
             path.chmod(0o755)
 
 
-def is_healthy(container, **variables):
+def is_healthy(engine, container, *variables):
     """Run the image's health check now. With no systemd, podman never does so by itself."""
     _, *command = container.attrs["Config"]["Healthcheck"]["Test"]
-    return container.exec_run(command, environment=variables).exit_code == 0
+    return engine.run_in(container, "env", *variables, *command).returncode == 0
 
 
 def digests(batches, count):
@@ -86,16 +86,16 @@ def test_the_image_serves_a_job_through_kills_of_its_container(
     (keys / "tokens.toml").write_text(f'[[tokens]]\nname="ops"\nrole="admin"\ntoken="{TOKEN}"')
     share(data, keys)
     redis = start(engine.redis_image, "redis-server --protected-mode no --appendonly yes")
-    wait_until(lambda: b"PONG" in redis.exec_run("redis-cli ping").output, 120)
+    wait_until(lambda: "PONG" in engine.run_in(redis, "redis-cli", "ping").stdout, 120)
     (network,) = redis.attrs["NetworkSettings"]["Networks"].values()
     flags = [f"--store=redis://{network['IPAddress']}", "--tokens-file=/keys/tokens.toml"]
     flags += ["--tls-cert=/keys/server.pem", "--tls-key=/keys/server.key"]
     mounts = [(data, "/data"), (keys, "/keys")]
     server = start(image, flags, port, mounts, cap_drop=["ALL"])
 
-    wait_until(lambda: is_healthy(server), 120)
-    assert not is_healthy(server, MIXFEED_METRICS_LISTEN="0.0.0.0:7447")
-    assert server.exec_run("stat --format=%u /proc/1").output == b"10001\n"
+    wait_until(lambda: is_healthy(engine, server), 120)
+    assert not is_healthy(engine, server, "MIXFEED_METRICS_LISTEN=0.0.0.0:7447")
+    assert engine.run_in(server, "stat", "--format=%u", "/proc/1").stdout == "10001\n"
 
     address = f"127.0.0.1:{port}"
     with mixfeed.Client(address, timeout=120, ca_file=authority.path, token=TOKEN) as client:
@@ -108,7 +108,7 @@ def test_the_image_serves_a_job_through_kills_of_its_container(
             server.wait()
             server.restart()
             seen += digests(loader, 10)
-        wait_until(lambda: is_healthy(server), 120)
+        wait_until(lambda: is_healthy(engine, server), 120)
         server.stop(timeout=60)
         assert server.wait()["StatusCode"] == 0
 

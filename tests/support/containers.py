@@ -29,6 +29,11 @@ class Engine(NamedTuple):
     build_flags: list[str]
     redis_image: str
 
+    def run_in(self, container, *command):
+        """Not through the API, where podman keeps a process for minutes after each command."""
+        command = [self.command, "exec", container.id, *command]
+        return subprocess.run(command, capture_output=True, text=True)
+
     @contextmanager
     def built(self, image, folder):
         """Build the Dockerfile, with the package index and the authorities that this pip uses."""
