@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo train-demo test test-all fuzz robustness lint format check-install bench stubs clean
+.PHONY: demo train-demo test test-all fuzz robustness lint format check-install bench bench-peers stubs clean
 
 demo: .venv/.server
 	$(BIN)/python examples/demo.py
@@ -37,13 +37,18 @@ format: .venv/.dev
 check-install:
 	PYTHON=$(PYTHON) scripts/check-install.sh
 
-bench: .venv/.dev
-	$(BIN)/python -m tests.support.redis_install
-	$(BIN)/python -m benchmarks.serving
+bench: bench-peers
+	$(BIN)/python -m benchmarks.fan_out
+	$(BIN)/python -m benchmarks.sharing
+	$(BIN)/python -m benchmarks.resuming
 	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.schedules
 	$(BIN)/python -m benchmarks.phases
 	$(BIN)/python -m benchmarks.scale
+
+bench-peers: .venv/.dev .venv-peers/.ready
+	$(BIN)/python -m tests.support.redis_install
+	$(BIN)/python -m benchmarks.race
 
 stubs: .venv-stubs/.ready
 	PATH="$(CURDIR)/.venv-stubs/bin:$$PATH" python -m grpc_tools.protoc --proto_path=proto \
@@ -51,7 +56,7 @@ stubs: .venv-stubs/.ready
 		--mypy_grpc_out=quiet:proto proto/mixfeed_proto/v1/mixfeed.proto
 
 clean:
-	rm -rf .venv .venv-stubs .*_cache dist
+	rm -rf .venv .venv-peers .venv-stubs .*_cache dist
 
 define make-environment
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mixfeed needs Python 3.11 or later. Try: make PYTHON=python3.12")'
@@ -74,6 +79,11 @@ endef
 
 .venv/.deploy: .venv/.server
 	$(BIN)/pip install --quiet --group deploy
+	@touch $@
+
+.venv-peers/.ready: pyproject.toml
+	$(make-environment)
+	.venv-peers/bin/pip install --quiet --group peers
 	@touch $@
 
 .venv-stubs/.ready: pyproject.toml

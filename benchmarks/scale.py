@@ -5,7 +5,6 @@ import io
 import itertools
 import os
 import re
-import resource
 import shutil
 import statistics
 import sys
@@ -42,7 +41,7 @@ def fresh_server(*flags, variables=None):
     with tempfile.TemporaryDirectory() as name:
         data = Path(name, "data")
         data.mkdir()
-        server = Server(Path(name), data, flags=flags, variables=variables)
+        server = Server(Path(name), data, flags=flags, variables=variables, most_files=1024)
         with server, server.client(timeout=300) as client:
             yield data, server, client
 
@@ -115,7 +114,6 @@ def bytes_read_to_register(scale, write_files):
 def heap(scale, write_files, steps, **spec):
     """The most anonymous memory of the server (and with its workers), while a loader reads."""
     with fresh_server("--cache-size", "200MB") as (data, server, client):
-        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
         client.add_dataset("a", **write_files(data, scale))
         client.create_job("run", {"a": 1}, global_batch_size=64, **spec)
         alone = together = 0

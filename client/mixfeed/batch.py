@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from mixfeed import checks
 from mixfeed.errors import InvalidArgument, Unavailable
-from mixfeed.records import decode_record
+from mixfeed.records import decode_records
 from mixfeed.wire import take_field
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
@@ -31,25 +31,22 @@ class Batch:
         epochs: For each sample, how many passes over its dataset came before.
     """
 
-    def __init__(self, serialised: memoryview) -> None:
-        data, rest = take_field(serialised, pb.Batch.DATA_FIELD_NUMBER)
-        message = pb.Batch.FromString(rest)
-        # The one copy: it can be written to, and does not keep its neighbours in memory.
-        self._data = bytearray(data[-1] if data else b"")
-        self.byte_count = len(self._data)
-        self._next_history_hash = message.next_history_hash
+    def __init__(self, data: bytearray | memoryview, message: pb.Batch) -> None:
+        """`data` can be written to, and the message has all else."""
+        self._data, self._message, self._ends, self._dtype = (
+            data,
+            message,
+            message.ends,
+            message.dtype,
+        )
         self.step, self.rank, self.world_size = message.step, message.rank, message.world_size
-        self.position, self.digest = message.position, message.digest
-        self._names, self._dtype = list(message.dataset_names), message.dtype
-        self._datasets, self._epochs = message.datasets, message.epochs
-        self._document_starts, self._padding = message.document_starts, message.padding
-        self._indices, self._ends = message.indices, message.ends
-        self._seed, self._overlap = message.seed, message.overlap
-        if digest_of(self._dtype, self._ends, self._data) != self.digest:
-            raise Unavailable(f"Step {self.step} was damaged on its way from the server.")
+        self.position, self.digest, self.byte_count = message.position, message.digest, len(data)
 
     def __len__(self) -> int:
         return len(self._ends) // 8
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restored, (bytearray(self._data), self._message.SerializeToString())
 
     def __repr__(self) -> str:
         return (
@@ -59,20 +56,22 @@ class Batch:
 
     @cached_property
     def datasets(self) -> list[str]:
-        return [self._names[place] for place in _unpacked(self._datasets, "<u4")]
+        names = list(self._message.dataset_names)
+        return [names[place] for place in _unpacked(self._message.datasets, "<u4")]
 
     @cached_property
     def indices(self) -> list[int]:
-        return _unpacked(self._indices, "<i8")
+        return _unpacked(self._message.indices, "<i8")
 
     @cached_property
     def epochs(self) -> list[int]:
-        return _unpacked(self._epochs, "<i8")
+        return _unpacked(self._message.epochs, "<i8")
 
     @cached_property
     def mask(self) -> NDArray[np.bool_]:
         """For each sample, False if it is a copy that only fills a padded last step."""
-        return np.repeat([True, False], [len(self) - self._padding, self._padding])
+        padding = self._message.padding
+        return np.repeat([True, False], [len(self) - padding, padding])
 
     @cached_property
     def seeds(self) -> list[int]:
@@ -80,7 +79,8 @@ class Batch:
         seed. Augmentation that is seeded with it is the same on any world size."""
         positions = range(self.position, self.position + len(self))
         return [
-            xxhash.xxh3_64_intdigest(at.to_bytes(8, "little"), self._seed) >> 1 for at in positions
+            xxhash.xxh3_64_intdigest(at.to_bytes(8, "little"), self._message.seed) >> 1
+            for at in positions
         ]
 
     @cached_property
@@ -98,7 +98,9 @@ class Batch:
         Every row starts a document. Where the data has no boundaries, only the rows do.
         """
         rows = np.arange(len(self) + 1) * self.tokens.shape[1]
-        return np.union1d(rows, np.frombuffer(self._document_starts, "<i4")).astype(np.int32)
+        return np.union1d(rows, np.frombuffer(self._message.document_starts, "<i4")).astype(
+            np.int32
+        )
 
     @cached_property
     def position_ids(self) -> NDArray[np.int64]:
@@ -118,7 +120,8 @@ class Batch:
         )
         if not is_safe:
             raise InvalidArgument(f"dtype={kind.name!r} cannot hold these labels. Use 'int64'.")
-        seq_len, shift = tokens.shape[1] - self._overlap, min(self._overlap, 1)
+        overlap = self._message.overlap
+        seq_len, shift = tokens.shape[1] - overlap, min(overlap, 1)
         labels = tokens[:, shift : seq_len + shift].astype(kind)
         labels[~self.mask] = _IGNORED_LABEL
         return {
@@ -139,37 +142,48 @@ class Batch:
         if self._dtype:
             raise _WrongKind("This batch holds tokens, not records. Use batch.tokens.")
         data, edges = memoryview(self._data), [0, *_unpacked(self._ends, "<i8")]
-        return [decode_record(data[start:end]) for start, end in itertools.pairwise(edges)]
+        return decode_records([data[start:end] for start, end in itertools.pairwise(edges)])
 
     def _part(self, start: int, stop: int) -> "Batch":
-        part = Batch.__new__(Batch)
-        vars(part).update(
-            {k: v for k, v in vars(self).items() if not hasattr(Batch, k)}
-        )  # no caches
-        edges = np.frombuffer(bytes(8) + self._ends, "<i8")[start : stop + 1]
-        part._data, part._ends = self._data[edges[0] : edges[-1]], (edges[1:] - edges[0]).tobytes()
-        part._datasets = self._datasets[4 * start : 4 * stop]
-        part._epochs, part._indices = (
-            each[8 * start : 8 * stop] for each in (self._epochs, self._indices)
+        whole, edges = self._message, np.frombuffer(bytes(8) + self._ends, "<i8")[start : stop + 1]
+        data, part = bytearray(memoryview(self._data)[edges[0] : edges[-1]]), pb.Batch()
+        part.CopyFrom(whole)
+        part.position, part.ends = self.position + start, (edges[1:] - edges[0]).tobytes()
+        part.datasets = whole.datasets[4 * start : 4 * stop]
+        part.epochs, part.indices = (
+            each[8 * start : 8 * stop] for each in (whole.epochs, whole.indices)
         )
-        if self._document_starts:
-            starts, width = np.frombuffer(self._document_starts, "<i4"), self.tokens.shape[1]
+        if whole.document_starts:
+            starts, width = np.frombuffer(whole.document_starts, "<i4"), self.tokens.shape[1]
             first, last = starts.searchsorted([start * width, stop * width])
-            part._document_starts = (starts[first:last] - start * width).tobytes()
-        part._padding = int(np.count_nonzero(~self.mask[start:stop]))
-        part.position, part.byte_count = self.position + start, len(part._data)
-        part.digest = digest_of(self._dtype, part._ends, part._data)
-        return part
+            part.document_starts = (starts[first:last] - start * width).tobytes()
+        part.padding = int(np.count_nonzero(~self.mask[start:stop]))
+        part.digest = digest_of(self._dtype, part.ends, data)
+        return Batch(data, part)
 
 
 class _WrongKind(InvalidArgument, AttributeError):
     """Lets `hasattr(batch, "tokens")` tell the two kinds of batch apart."""
 
 
+def read_batch(serialised: memoryview) -> Batch:
+    data, rest = take_field(serialised, pb.Batch.DATA_FIELD_NUMBER, most=1)
+    message = pb.Batch.FromString(rest)
+    # The one copy: it can be written to, and does not keep its neighbours in memory.
+    batch = Batch(bytearray(message.data or (data[0] if data else b"")), message)
+    if digest_of(batch._dtype, batch._ends, batch._data) != batch.digest:
+        raise Unavailable(f"Step {batch.step} was damaged on its way from the server.")
+    return batch
+
+
 def read_stream_response(serialised: bytes) -> list[tuple[Batch, str]]:
     """Return each batch, with the history hash of the step after it."""
     messages, _ = take_field(memoryview(serialised), pb.StreamBatchesResponse.BATCHES_FIELD_NUMBER)
-    return [(batch, batch._next_history_hash) for batch in map(Batch, messages)]
+    return [(batch, batch._message.next_history_hash) for batch in map(read_batch, messages)]
+
+
+def _restored(data: bytearray, message: bytes) -> Batch:
+    return Batch(data, pb.Batch.FromString(message))
 
 
 def digest_of(dtype: str, ends: bytes, data: bytes | bytearray | memoryview) -> str:

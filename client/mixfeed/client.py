@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from numpy.typing import DTypeLike
 
 from mixfeed import checks
-from mixfeed.batch import Batch
+from mixfeed.batch import Batch, read_batch
 from mixfeed.checks import Weight
 from mixfeed.connection import Connection
 from mixfeed.credentials import Credentials
@@ -206,7 +206,9 @@ class Client(Steering, Inspecting):
             peek=checks.boolean("peek", peek),
         )
         connection = self._connection
-        return connection.persist(lambda left: Batch(connection.attempt("GetBatch", request, left)))
+        return connection.persist(
+            lambda left: read_batch(connection.attempt("GetBatch", request, left))
+        )
 
     @checks.known_options
     def loader(

@@ -8,7 +8,7 @@ import datetime
 import io
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -36,6 +36,13 @@ _AS_TEXT: dict[int, tuple[type, Callable[[Any], str], Callable[[str], object]]] 
     7: (uuid.UUID, str, uuid.UUID),
 }
 _ARRAY, _NUMPY_SCALAR = 8, 9  # as .npy files
+
+
+def decode_records(records: Sequence[bytes | memoryview]) -> list[Any]:
+    try:
+        return list(map(decode_strict_json, records))  # the usual case, with no Python loop
+    except ValueError:
+        return list(map(decode_record, records))
 
 
 def decode_record(record: bytes | memoryview) -> Any:

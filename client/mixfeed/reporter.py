@@ -14,7 +14,8 @@ from mixfeed_proto.v1 import mixfeed_pb2 as pb
 
 _log = logging.getLogger("mixfeed")
 
-_INTERVAL_SECONDS = 0.2  # steps that finish sooner share one report
+# Steps that finish sooner share one report. The more ranks there are, the less often each sends.
+_REPORTS_PER_SECOND, _LEAST_INTERVAL_SECONDS, _MOST_INTERVAL_SECONDS = 25, 0.2, 10
 _ATTEMPT_SECONDS = 30
 _RANKS_PER_LANE = 256
 
@@ -29,12 +30,15 @@ class Reporter:
         # Entered directly: a Condition's own `with` is Python code, which Ctrl-C can cut in two.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
+        self._interval = min(
+            max(world_size / _REPORTS_PER_SECOND, _LEAST_INTERVAL_SECONDS), _MOST_INTERVAL_SECONDS
+        )
         self._done = start
         self._reported: Place | None = None
         self._revision, self._ticket = revision, 0
         self._call: Any = None
         self._outage = ""
-        self._is_stopped = self._is_urgent = False
+        self._is_stopped = self._is_urgent = self._call_can_wait = False
         self.threads = [threading.Thread(target=self._run, name="mixfeed-report", daemon=True)]
         self.threads[0].start()
 
@@ -48,6 +52,8 @@ class Reporter:
         """Wait until the server has all that is done. Raises Unavailable if patience runs out."""
         with self._lock:
             self._is_urgent = True
+            if self._call_can_wait:
+                self._call.cancel()  # it is sent again, to be written at once
             self._changed.notify_all()
             try:
                 while not self._changed.wait_for(self._has_nothing_to_send, 0.2):
@@ -72,7 +78,7 @@ class Reporter:
                 self._report()
                 failures = 0
             except grpc.FutureCancelledError:
-                return
+                continue
             except Unavailable as error:
                 failures += 1
                 with self._lock:
@@ -97,8 +103,9 @@ class Reporter:
                 world_size=self._world_size,
                 ticket=self._ticket,
                 seen_revision=self._revision,
+                can_wait=bool(self._ticket) and not self._is_urgent,
             )
-            self._call = function(request, _ATTEMPT_SECONDS)
+            self._call, self._call_can_wait = function(request, _ATTEMPT_SECONDS), request.can_wait
         with self._connection.judging(replica):
             answer = self._call.result()
 
@@ -112,7 +119,7 @@ class Reporter:
             with self._lock:
                 self._reported = place
                 self._changed.notify_all()
-                self._changed.wait_for(self._must_hurry, _INTERVAL_SECONDS)
+                self._changed.wait_for(self._must_hurry, self._interval)
 
     def _must_hurry(self) -> bool:
         return self._is_stopped or (self._is_urgent and self._done != self._reported)

@@ -13,10 +13,11 @@ def field_opening(number: int, byte_count: int) -> bytes:
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(byte_count)
 
 
-def take_field(message: memoryview, number: int) -> tuple[list[memoryview], bytes]:
-    """Return each value of a bytes or message field, and the message without them."""
-    values, rest, kept_from, at = [], [], 0, 0
-    while at < len(message):
+def take_field(message: memoryview, number: int, most: int = -1) -> tuple[list[memoryview], bytes]:
+    """Return the values of a bytes or message field, and the message without them."""
+    values: list[memoryview] = []
+    rest, kept_from, at = [], 0, 0
+    while at < len(message) and len(values) != most:
         field_start = at
         tag, at = _read_varint(message, at)
         if tag & 7 == _VARINT:

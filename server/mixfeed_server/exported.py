@@ -11,6 +11,7 @@ from mixfeed import checks
 from mixfeed.batch import Batch
 from mixfeed.errors import EndOfJob, InvalidArgument
 from mixfeed.export_file import checked_relocation, read_file
+from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.datasets.reading.cache import DEFAULT_CAPACITY, LEAST_CAPACITY, Cache
@@ -18,7 +19,7 @@ from mixfeed_server.datasets.storage.roots import DataRoots
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.jobs.export import Export, import_job, read_export
 from mixfeed_server.order import ENDLESS
-from mixfeed_server.rpc.batch_encoding import encode_batches
+from mixfeed_server.rpc.batch_encoding import batch_parts
 from mixfeed_server.store.sqlite import SqliteStore
 
 _Path = str | os.PathLike[str]
@@ -98,7 +99,7 @@ class ExportedJob:
     def _read(self, steps: range, rank: int, world_size: int | None) -> Iterator[Batch]:
         world_size = self.world_size if world_size is None else world_size
         batches = self._engine.read(steps, rank, world_size, look_ahead=True)
-        return (Batch(memoryview(message)) for message in encode_batches(batches))
+        return (Batch(data, pb.Batch.FromString(rest)) for data, rest in batch_parts(batches))
 
 
 def _roots(export: Export) -> DataRoots:

@@ -13,6 +13,7 @@ from mixfeed_server.address import Address
 from mixfeed_server.datasets.catalog import Catalog
 from mixfeed_server.datasets.library import Library
 from mixfeed_server.datasets.reading.cache import Cache
+from mixfeed_server.datasets.reading.handles import allow_many_open_files
 from mixfeed_server.datasets.storage.roots import DataRoots
 from mixfeed_server.formats.registry import record_formats
 from mixfeed_server.jobs.directory import Directory
@@ -36,6 +37,7 @@ def run(options: ServerOptions) -> None:
     roots.check()
     server = Server(options, metrics)
     record_formats()  # a plug-in that fails to load does so now
+    allow_many_open_files()
     cache = _open_cache(options)
     reuse_large_buffers()
     sys.setswitchinterval(_SWITCH_SECONDS)

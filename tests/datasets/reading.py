@@ -3,6 +3,7 @@
 import numpy as np
 
 from mixfeed.records import decode_record
+from mixfeed_server.datasets.reading.shelf import Shelf
 from mixfeed_server.formats import Options
 
 
@@ -11,23 +12,31 @@ def add(library, *paths, name="d", **options):
 
 
 def read_all(library, dataset):
-    reader = library.reader(dataset.name, dataset.fingerprint)
     if dataset.kind == "records":
-        return [decode_record(record) for record in reader.records(np.arange(dataset.size))]
+        return records(library, dataset, range(dataset.size))
     return windows(library, dataset, [0], dataset.size)[0]
+
+
+def records(library, dataset, indices):
+    found = shelf(library, dataset).find_records(np.zeros(len(indices), int), np.array(indices))
+    out, ends = np.empty(found.lengths.sum(), np.uint8), found.lengths.cumsum()
+    found.read_into(out, ends - found.lengths)
+    return [decode_record(each.tobytes()) for each in np.split(out, ends[:-1])]
 
 
 def document_starts(library, dataset):
     out, zero = np.empty((1, dataset.size), dataset.dtype), np.array([0])
-    places = library.reader(dataset.name, dataset.fingerprint).read_windows(zero, out, zero)
-    return sorted(place for each in places for place in each.tolist())
+    return shelf(library, dataset).read_windows(zero, zero, out).tolist()
 
 
 def windows(library, dataset, starts, width):
     out = np.empty((len(starts), width), dataset.dtype)
-    reader = library.reader(dataset.name, dataset.fingerprint)
-    reader.read_windows(np.array(starts), out, np.arange(len(starts)))
+    shelf(library, dataset).read_windows(np.zeros(len(starts), int), np.array(starts), out)
     return out.tolist()
+
+
+def shelf(library, dataset):
+    return Shelf(1, lambda _: library.reader(dataset.name, dataset.fingerprint))
 
 
 def contents(library, *paths, **options):

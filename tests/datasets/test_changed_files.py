@@ -140,7 +140,9 @@ def test_a_later_version_of_a_huge_file_does_not_vouch_for_an_earlier(library, d
         windows(library, earlier, [UNSAMPLED], 1)
 
 
-def test_more_files_than_may_be_open(library, data):
+def test_more_files_than_may_be_open(open_library, data, monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (1024, 1024))
+    library = open_library()
     for number in range(1500):
         write_npy(data / f"{number:04}.npy", np.array([number], "u2"))
     before = len(os.listdir("/dev/fd"))

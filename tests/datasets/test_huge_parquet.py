@@ -1,16 +1,14 @@
 """Parquet files that registration does not read whole."""
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from mixfeed import DatasetChanged
-from mixfeed.records import decode_record
 from mixfeed_server.datasets.converting.scanning import scan
 from mixfeed_server.datasets.converting.tasks import Scan
 from mixfeed_server.formats import Options
-from tests.datasets.reading import add
+from tests.datasets.reading import add, records
 
 ROWS, UNSAMPLED_ROW = 7000, 100
 
@@ -31,8 +29,7 @@ def write_huge(path, mark=b"a", **columns):
 
 
 def mark_at(library, dataset, row=UNSAMPLED_ROW):
-    (record,) = library.reader(dataset.name, dataset.fingerprint).records(np.array([row]))
-    return decode_record(record)["blob"][:1]
+    return records(library, dataset, [row])[0]["blob"][:1]
 
 
 def test_files_with_one_sampled_digest_have_their_own_first_digests(library, data):

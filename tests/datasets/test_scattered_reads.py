@@ -26,15 +26,15 @@ def test_each_range_lands_in_its_place(descriptor, count):
     expected = bytearray(len(out))
     for place, offset, length in zip(places, offsets, counts, strict=True):
         expected[place : place + length] = SAVED[offset : offset + length]
-    read_into(descriptor, out, places, offsets, counts)
+    read_into(np.full(count, descriptor), out, places, offsets, counts)
     assert out.tobytes() == expected
 
 
 def test_trouble_is_raised(descriptor):
     places, counts, out = np.arange(100) * 10, np.full(100, 10), np.zeros(1000, np.uint8)
     with pytest.raises(EOFError):
-        read_into(descriptor, out, places, places + len(SAVED) - 999, counts)
+        read_into(np.full(100, descriptor), out, places, places + len(SAVED) - 999, counts)
     with pytest.raises(OSError, match="Bad file descriptor"):
-        read_into(2**20, out, places, places, counts)
+        read_into(np.full(100, 2**20), out, places, places, counts)
     with pytest.raises(IndexError):
-        read_into(descriptor, out, places + 1, places, counts)
+        read_into(np.full(100, descriptor), out, places + 1, places, counts)

@@ -1,10 +1,10 @@
 import uuid
 
-from mixfeed import Batch
+from mixfeed.batch import read_batch
 from mixfeed.job_requests import change_message, spec_message
 from mixfeed_server.jobs import editing, founding
 from mixfeed_server.jobs.serving import one_batch
-from mixfeed_server.rpc.batch_encoding import encode_batches
+from mixfeed_server.rpc.batch_encoding import encode_batch
 from mixfeed_server.rpc.messages import change_request, job_request
 
 
@@ -20,7 +20,7 @@ def edit(jobs, job_id="job", request_id=None, **options):
 
 def batch(jobs, step, peek=False, job_id="job"):
     batches = jobs.with_job(job_id, lambda job: one_batch(job, step, 0, 1, peek))
-    return Batch(memoryview(next(encode_batches(batches))))
+    return read_batch(memoryview(encode_batch(batches)))
 
 
 def samples(*arguments, **options):

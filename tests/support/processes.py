@@ -37,10 +37,12 @@ def clean_environment(**variables):
 class Server:
     """A mixfeed-server that can be killed, and started again on the same port and state."""
 
-    def __init__(self, folder, data_root, store=None, flags=(), variables=None):
+    def __init__(self, folder, data_root, store=None, flags=(), variables=None, most_files=None):
         self.state_dir, self.log_path = folder / "state", folder / "server.log"
         folder.mkdir(exist_ok=True)
         self.environment = clean_environment(**variables or {})
+        limited = ["sh", "-c", f'ulimit -n {most_files}; exec "$@"', "sh"]
+        self._launcher = limited if most_files else []
         self.address, self.process = "127.0.0.1:0", None
         self.flags = ["--data-root", data_root, "--state-dir", self.state_dir, *flags]
         self.flags += ["--store", store] if store else []
@@ -48,7 +50,9 @@ class Server:
     def start(self):
         with self.log_path.open("w") as log:
             command = [BIN / "mixfeed-server", "--listen", self.address, *self.flags]
-            self.process = subprocess.Popen(command, stderr=log, env=self.environment)
+            self.process = subprocess.Popen(
+                [*self._launcher, *command], stderr=log, env=self.environment
+            )
         self.address = wait_until(self._listening_address)
         return self
 

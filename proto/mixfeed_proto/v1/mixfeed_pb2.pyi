@@ -1516,7 +1516,7 @@ class Batch(google.protobuf.message.Message):
     overlap: builtins.int
     @property
     def dataset_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The datasets that occur in this batch."""
+        """Look these up through `datasets`. A name may be unused, or stand twice."""
 
     def __init__(
         self,
@@ -1726,6 +1726,7 @@ class ReportProgressRequest(google.protobuf.message.Message):
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
     SEEN_REVISION_FIELD_NUMBER: builtins.int
+    CAN_WAIT_FIELD_NUMBER: builtins.int
     rank: builtins.int
     world_size: builtins.int
     ticket: builtins.int
@@ -1734,6 +1735,8 @@ class ReportProgressRequest(google.protobuf.message.Message):
     """
     seen_revision: builtins.int
     """The newest revision that the caller has seen."""
+    can_wait: builtins.bool
+    """The server may hold the report for half a second, to write it along with others."""
     @property
     def place(self) -> global___Place:
         """The step after the last one that the rank has trained."""
@@ -1746,9 +1749,10 @@ class ReportProgressRequest(google.protobuf.message.Message):
         world_size: builtins.int = ...,
         ticket: builtins.int = ...,
         seen_revision: builtins.int = ...,
+        can_wait: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["place", b"place", "rank", b"rank", "seen_revision", b"seen_revision", "ticket", b"ticket", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_wait", b"can_wait", "place", b"place", "rank", b"rank", "seen_revision", b"seen_revision", "ticket", b"ticket", "world_size", b"world_size"]) -> None: ...
 
 global___ReportProgressRequest = ReportProgressRequest
 

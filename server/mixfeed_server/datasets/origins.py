@@ -17,6 +17,7 @@ from mixfeed_server.datasets.reading.places import Places, places_of
 from mixfeed_server.datasets.reading.ranges import Ranges
 from mixfeed_server.datasets.reading.reader import Reader
 from mixfeed_server.datasets.reading.row_files import Supplies
+from mixfeed_server.datasets.reading.shelf import Shelf
 from mixfeed_server.lru import Lru
 from mixfeed_server.order.hashing import Ints
 
@@ -79,7 +80,7 @@ class Origins:
         if not (tokenizer := self._described.tokenizer) or not len(starts):
             return [None] * len(starts)
         windows = np.empty((len(starts), count), tokenizer.dtype)
-        self._reader.read_windows(starts, windows, np.arange(len(starts)))
+        Shelf(1, lambda _: self._reader).read_windows(np.zeros_like(starts), starts, windows)
         encoder = self._encoder(tokenizer)
         return [encoder.decode(window.tolist()) for window in windows]
 

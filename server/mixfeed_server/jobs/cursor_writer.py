@@ -11,21 +11,24 @@ from mixfeed_server.jobs.stored import CURSOR, JobSpace
 
 Change = Callable[[Cursor], Answer]
 
-_PAUSE_SECONDS = 0.02  # between writes, for changes to gather
+# Between writes, for changes to gather: if one is waited for, and if none is.
+_SHORT_PAUSE_SECONDS, _LONG_PAUSE_SECONDS = 0.02, 0.5
 
 
 class CursorWriter:
     def __init__(self, space: JobSpace) -> None:
         self._space = space
-        self._lock = threading.Lock()
+        self._lock, self._is_urgent = threading.Lock(), threading.Event()
         self._waiting: list[tuple[Change, Future[Answer]]] = []
         self._is_writing = False
 
-    def submit(self, change: Change) -> Future[Answer]:
+    def submit(self, change: Change, can_wait: bool = False) -> Future[Answer]:
         """The future is done when the change is in the store."""
         future: Future[Answer] = Future()
         with self._lock:
             self._waiting.append((change, future))
+            if not can_wait:
+                self._is_urgent.set()
             if not self._is_writing:
                 threading.Thread(target=self._write_all, name="cursor-writer", daemon=True).start()
                 self._is_writing = True
@@ -33,9 +36,11 @@ class CursorWriter:
 
     def _write_all(self) -> None:
         while True:
+            self._is_urgent.wait(_LONG_PAUSE_SECONDS - _SHORT_PAUSE_SECONDS)
             with self._lock:
                 waiting, self._waiting = self._waiting, []
                 self._is_writing = bool(waiting)
+                self._is_urgent.clear()
             if not waiting:
                 return
             waiting = [each for each in waiting if each[1].set_running_or_notify_cancel()]
@@ -47,7 +52,7 @@ class CursorWriter:
             else:
                 for (_, future), answer in zip(waiting, answers, strict=True):
                     future.set_result(answer)
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(_SHORT_PAUSE_SECONDS)
 
     def _write(self, changes: list[Change]) -> list[Answer]:
         while True:

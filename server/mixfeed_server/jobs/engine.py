@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mixfeed import checks
 from mixfeed.errors import EndOfJob, InvalidArgument, StateMismatch
 from mixfeed_server import mix
@@ -48,6 +51,10 @@ class Engine:
         if any(dataset.shuffle == "blocks" for dataset in self.datasets):
             self.prefetch_bytes = min(_PREFETCH_BYTES, library.cache_capacity // 8)
         self._gatherer = Gatherer(course.spec, self.datasets, library)
+
+    @cached_property
+    def names(self) -> NDArray[np.object_]:
+        return np.array([each.name for each in self.datasets], object)
 
     @cached_property
     def planner(self) -> Planner:

@@ -1,28 +1,29 @@
 """Reads the samples that a plan names."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mixfeed.errors import DatasetChanged
 from mixfeed_server.datasets.library import Library
-from mixfeed_server.datasets.reading.grouping import read_by_group, slots_by_group
+from mixfeed_server.datasets.reading.grouping import slots_by_group
 from mixfeed_server.datasets.reading.reader import Reader
+from mixfeed_server.datasets.reading.scattered_reads import Bytes
+from mixfeed_server.datasets.reading.shelf import Shelf
 from mixfeed_server.jobs.planner import Plan
 from mixfeed_server.jobs.recipe import Ingredient, Spec
 from mixfeed_server.jobs.sizes import check_batch_bytes
 from mixfeed_server.order.hashing import Ints
 
-_Result = TypeVar("_Result")
-
 
 class Samples(NamedTuple):
     """One batch's samples end to end, and where each of them ends."""
 
-    data: bytes | memoryview
-    ends: Ints
-    document_starts: Ints | None = None  # in tokens, from the start of the batch
+    data: memoryview
+    ends: bytes  # as the protocol packs them, like the next
+    document_starts: bytes = b""
 
 
 class Gatherer:
@@ -30,50 +31,60 @@ class Gatherer:
         self._datasets, self._library = datasets, library
         self._stride = spec.seq_len or 0
         self._width = self._stride + spec.overlap
+        self._shelf = Shelf(len(datasets), self._reader)
 
     def gather(self, plan: Plan, dtype: str) -> list[Samples]:
         """Return the samples of each of the plan's steps."""
-        return self._tokens(plan, dtype) if dtype else self._records(plan)
-
-    def _tokens(self, plan: Plan, dtype: str) -> list[Samples]:
-        steps, batch_size = plan.indices.shape
-        tokens = np.empty((steps * batch_size, self._width), np.dtype(dtype).newbyteorder("<"))
-        starts = plan.indices.ravel() * self._stride
-        marked = []
-        for number, rows in slots_by_group(plan.datasets.ravel()):
-            marked += self._read(number, Reader.read_windows, starts[rows], tokens, rows)
-        ends = np.arange(1, batch_size + 1) * tokens[0].nbytes
-        batches = tokens.view(np.uint8).reshape(steps, -1)
-        if not marked:
-            return [Samples(batch.data, ends) for batch in batches]
-        owners, places = np.divmod(np.sort(np.concatenate(marked)), batch_size * self._width)
-        documents = np.split(places, owners.searchsorted(np.arange(1, steps)))
-        return [
-            Samples(batch.data, ends, each) for batch, each in zip(batches, documents, strict=True)
-        ]
-
-    def _records(self, plan: Plan) -> list[Samples]:
-        records = read_by_group(
-            plan.datasets.ravel(),
-            plan.indices.ravel(),
-            lambda number, indices: self._read(number, Reader.records, indices),
-        )
-        ends = np.fromiter(map(len, records), np.int64).reshape(plan.indices.shape).cumsum(axis=1)
-        check_batch_bytes(int(ends[:, -1].sum()))
-        size = ends.shape[1]
-        return [
-            Samples(b"".join(records[row * size : (row + 1) * size]), ends[row])
-            for row in range(len(ends))
-        ]
-
-    def _read(self, number: int, read: Callable[..., _Result], *arguments: object) -> _Result:
-        name, fingerprint = self._datasets[number].name, self._datasets[number].fingerprint
         try:
-            return read(self._library.reader(name, fingerprint), *arguments)
+            return self._read(plan.datasets, plan.indices, dtype)
         except DatasetChanged:
-            # Another server may have recorded new paths for the same files.
-            self._library.forget_reader(name, fingerprint)
-        try:
-            return read(self._library.reader(name, fingerprint), *arguments)
-        except DatasetChanged as error:
-            raise DatasetChanged(f"Dataset {name!r}: {error}") from None
+            self._shelf = Shelf(len(self._datasets), self._reader)
+        # The same files may have been given new paths. If not, this finds the dataset to blame.
+        for number, slots in slots_by_group(plan.datasets.ravel()):
+            dataset = self._datasets[number]
+            self._library.forget_reader(dataset.name, dataset.fingerprint)
+            try:
+                self._read(
+                    plan.datasets.ravel()[None, slots], plan.indices.ravel()[None, slots], dtype
+                )
+            except DatasetChanged as error:
+                raise DatasetChanged(f"Dataset {dataset.name!r}: {error}") from None
+        return self._read(plan.datasets, plan.indices, dtype)
+
+    def _read(self, datasets: Ints, indices: Ints, dtype: str) -> list[Samples]:
+        return self._tokens(datasets, indices, dtype) if dtype else self._records(datasets, indices)
+
+    def _tokens(self, datasets: Ints, indices: Ints, dtype: str) -> list[Samples]:
+        steps, batch_size = indices.shape
+        tokens = np.empty((steps * batch_size, self._width), np.dtype(dtype).newbyteorder("<"))
+        marked = self._shelf.read_windows(datasets.ravel(), indices.ravel() * self._stride, tokens)
+        ends = (np.arange(1, batch_size + 1) * tokens[0].nbytes).astype("<i8").tobytes()
+        owners, places = np.divmod(marked, batch_size * self._width)
+        documents = _cut(
+            places.astype("<i4").view(np.uint8), 4 * owners.searchsorted(np.arange(1, steps + 1))
+        )
+        batches = _cut(
+            tokens.view(np.uint8).ravel(), np.arange(1, steps + 1) * (tokens.nbytes // steps)
+        )
+        return [
+            Samples(data, ends, bytes(each)) for data, each in zip(batches, documents, strict=True)
+        ]
+
+    def _records(self, datasets: Ints, indices: Ints) -> list[Samples]:
+        records = self._shelf.find_records(datasets.ravel(), indices.ravel())
+        ends = records.lengths.reshape(indices.shape).cumsum(axis=1).astype("<i8", copy=False)
+        stops = records.lengths.cumsum()
+        data = np.empty(check_batch_bytes(int(stops[-1])), np.uint8)
+        records.read_into(data, stops - records.lengths)
+        return [
+            Samples(batch, own.tobytes())
+            for batch, own in zip(_cut(data, ends[:, -1].cumsum()), ends, strict=True)
+        ]
+
+    def _reader(self, number: int) -> Reader:
+        return self._library.reader(self._datasets[number].name, self._datasets[number].fingerprint)
+
+
+def _cut(data: Bytes, stops: Ints) -> list[memoryview]:
+    whole, edges = data.data, [0, *stops.tolist()]
+    return [whole[start:stop] for start, stop in itertools.pairwise(edges)]

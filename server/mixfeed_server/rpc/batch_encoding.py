@@ -1,7 +1,11 @@
-"""Writes batches in protobuf's wire format without passing the samples through a message."""
+"""Writes batches in protobuf's wire format without passing the samples through a message.
 
-import struct
+Serialised messages can be joined, so what all the batches of a read share is serialised once.
+"""
+
 from collections.abc import Iterator
+
+import numpy as np
 
 from mixfeed.batch import digest_of
 from mixfeed.wire import field_opening
@@ -10,53 +14,65 @@ from mixfeed_server.jobs.engine import Batches
 from mixfeed_server.order.slicing import share
 
 
-def encode_batches(batches: Batches) -> Iterator[bytes]:
-    """Yield each as a Batch message."""
-    return map(b"".join, _parts(batches))
+def encode_batch(batches: Batches) -> bytes:
+    """Return the only batch as a Batch message."""
+    ((data, rest),) = batch_parts(batches)
+    return b"".join([field_opening(pb.Batch.DATA_FIELD_NUMBER, len(data)), data, rest])
 
 
 def encode_stream_response(batches: Batches) -> bytes:
     """Return the batches as a StreamBatchesResponse message."""
     pieces: list[bytes | memoryview] = []
-    for head, data in _parts(batches):
-        length = len(head) + len(data)
-        pieces += [field_opening(pb.StreamBatchesResponse.BATCHES_FIELD_NUMBER, length), head, data]
+    for data, rest in batch_parts(batches):
+        opening = field_opening(pb.Batch.DATA_FIELD_NUMBER, len(data))
+        length = len(opening) + len(data) + len(rest)
+        pieces += [
+            field_opening(pb.StreamBatchesResponse.BATCHES_FIELD_NUMBER, length),
+            opening,
+            data,
+            rest,
+        ]
     return b"".join(pieces)
 
 
-def _parts(batches: Batches) -> Iterator[tuple[bytes, bytes | memoryview]]:
-    """Yield each Batch message as all that precedes its samples, and the samples."""
-    course, datasets, plan = batches.engine.course, batches.engine.datasets, batches.plan
-    first = batches.steps.start
-    dtype, history_hash = course.dtype(first), course.history_hash(first + 1)
-    whole_step, paddings = course.positions(first), plan.is_padding.sum(axis=1).tolist()
+def batch_parts(batches: Batches) -> Iterator[tuple[memoryview, bytes]]:
+    """Yield each batch's samples, and its Batch message without them."""
+    course, plan, first = batches.engine.course, batches.plan, batches.steps.start
+    dtype, whole_step = course.dtype(first), course.positions(first)
+    shared = pb.Batch(
+        rank=batches.rank,
+        world_size=batches.world_size,
+        next_history_hash=course.history_hash(first + 1),
+        dtype=dtype,
+        seed=course.spec.seed,
+        overlap=course.spec.overlap,
+    ).SerializeToString()
     position = whole_step[share(len(whole_step), batches.rank, batches.world_size)].start
     epochs, indices = plan.epochs.astype("<i8"), plan.indices.astype("<i8")
-    for row, (step, (data, ends, documents)) in enumerate(
-        zip(batches.steps, batches.samples, strict=True)
+    paddings = plan.is_padding.sum(axis=1).tolist()
+    for row, ((data, ends, documents), names) in enumerate(
+        zip(batches.samples, _names(batches), strict=True)
     ):
-        numbers = plan.datasets[row].tolist()
-        places = {number: place for place, number in enumerate(dict.fromkeys(numbers))}
-        packed_ends = ends.astype("<i8").tobytes()
-        message = pb.Batch(
-            step=step,
-            rank=batches.rank,
-            world_size=batches.world_size,
+        own = pb.Batch(
+            step=first + row,
             position=position + row * len(whole_step),
-            next_history_hash=history_hash,
-            dataset_names=[datasets[number].name for number in places],
-            datasets=struct.pack(f"<{len(ends)}I", *map(places.__getitem__, numbers)),
             epochs=epochs[row].tobytes(),
             indices=indices[row].tobytes(),
-            ends=packed_ends,
-            dtype=dtype,
+            ends=ends,
             padding=paddings[row],
-            seed=course.spec.seed,
-            overlap=course.spec.overlap,
-            document_starts=b"" if documents is None else documents.astype("<i4").tobytes(),
-            digest=digest_of(dtype, packed_ends, data),
+            document_starts=documents,
+            digest=digest_of(dtype, ends, data),
         )
-        yield (
-            message.SerializeToString() + field_opening(pb.Batch.DATA_FIELD_NUMBER, len(data)),
-            data,
-        )
+        yield data, shared + names + own.SerializeToString()
+
+
+def _names(batches: Batches) -> Iterator[bytes]:
+    """Name every dataset of the job or that of every sample, whichever are fewer."""
+    numbers, datasets = batches.plan.datasets, batches.engine.datasets
+    opening = field_opening(pb.Batch.DATASETS_FIELD_NUMBER, 4 * numbers.shape[1])
+    if len(datasets) <= numbers.shape[1]:
+        names = pb.Batch(dataset_names=[each.name for each in datasets]).SerializeToString()
+        return (names + opening + row.tobytes() for row in numbers.astype("<u4"))
+    places = opening + np.arange(numbers.shape[1], dtype="<u4").tobytes()
+    by_sample = batches.engine.names[numbers].tolist()
+    return (pb.Batch(dataset_names=row).SerializeToString() + places for row in by_sample)

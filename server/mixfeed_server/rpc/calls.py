@@ -58,7 +58,9 @@ class Calls:
         rank = mix.check_rank(request.rank, world_size)
         report = (rank, world_size, request.place.step, request.seen_revision)
         if ticket := request.ticket:
-            return job.cursor_writer.submit(lambda cursor: cursor.report(*report, ticket))
+            return job.cursor_writer.submit(
+                lambda cursor: cursor.report(*report, ticket), request.can_wait
+            )
         return job.cursor_writer.submit(lambda cursor: cursor.join(*report))
 
     def commit(self, request: pb.CommitRequest) -> Future[Answer]:

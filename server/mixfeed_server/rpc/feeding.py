@@ -12,7 +12,7 @@ from mixfeed_server.jobs.engine import Batches
 from mixfeed_server.jobs.job import Job
 from mixfeed_server.jobs.serving import Feed, one_batch
 from mixfeed_server.monitoring.metrics import Metrics
-from mixfeed_server.rpc.batch_encoding import encode_batches, encode_stream_response
+from mixfeed_server.rpc.batch_encoding import encode_batch, encode_stream_response
 from mixfeed_server.rpc.call import Call
 from mixfeed_server.rpc.messages import optional
 from mixfeed_server.rpc.sharing import Claim, Memory, Threads
@@ -60,7 +60,7 @@ class Feeding:
             lambda job: one_batch(
                 job, request.step, request.rank, world_size, request.peek, claim.take
             ),
-            lambda batches: next(encode_batches(batches)),
+            encode_batch,
         )
 
     async def stream_batches(self, first: pb.StreamBatchesRequest, call: Call) -> None:

@@ -19,7 +19,7 @@ import xxhash
 
 from mixfeed.errors import ReadFailed
 from mixfeed_server.datasets.description import Stamp
-from mixfeed_server.datasets.reading.handles import MOST_OPEN, Handle
+from mixfeed_server.datasets.reading.handles import Handle, most_open
 from mixfeed_server.datasets.storage.disk import stamp_of
 from mixfeed_server.lru import Lru
 
@@ -45,7 +45,7 @@ class _EntryHandle(Handle):
         self._key, self._entry = key, entry
 
     def is_unchanged(self) -> bool:
-        if (now := stamp_of(self._descriptor)) == self.stamp:
+        if super().is_unchanged() or (now := stamp_of(self.descriptor)) == self.stamp:
             return True
         # Eviction's unlink changes only the ctime. So can damage, and the checksum tells which.
         is_alike = now._replace(ctime_ns=self.stamp.ctime_ns) == self.stamp
@@ -59,7 +59,7 @@ class Cache:
         self.folder, self.capacity = folder, capacity
         self._lock = threading.Lock()
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # the least recently used first
-        self._handles: Lru[str, Handle] = Lru(MOST_OPEN)
+        self._handles: Lru[str, Handle] = Lru(most_open())
         self.disk_bytes = 0
         folder.mkdir(parents=True, exist_ok=True)
         self._take_stock()
@@ -184,5 +184,5 @@ def _on_disk(byte_count: int) -> int:
 def _is_intact(key: str, handle: Handle) -> bool:
     end, hasher = handle.stamp.byte_count - _CHECKSUM_BYTES, xxhash.xxh3_128(key.encode())
     for offset in range(0, end, _READ_BYTES):
-        hasher.update(*handle.read([offset], [min(_READ_BYTES, end - offset)]))
-    return end >= 0 and handle.read([end], [_CHECKSUM_BYTES]) == [hasher.digest()]
+        hasher.update(handle.read(offset, min(_READ_BYTES, end - offset)))
+    return end >= 0 and handle.read(end, _CHECKSUM_BYTES) == hasher.digest()

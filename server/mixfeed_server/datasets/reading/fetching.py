@@ -4,8 +4,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from mixfeed.errors import MixfeedError, ReadFailed
 from mixfeed_server.datasets.reading.cache import Cache
@@ -16,15 +15,30 @@ _log = logging.getLogger(__name__)
 
 _THREADS = 8
 
-_Result = TypeVar("_Result")
-
 
 class Piece(NamedTuple):
-    """A cache entry, and how to make it."""
+    """A cache entry, and how to make it. As an Opener, it is built again if it is damaged."""
 
+    fetcher: "Fetcher"
     key: str
     build: Callable[[], Handle]
     run: str = ""  # shared by the pieces that one build makes together
+
+    def open(self) -> Handle:
+        fetcher = self.fetcher
+        if handle := fetcher.cache.open(self.key):
+            fetcher.hits += 1
+            return handle
+        fetcher.misses += 1
+        return fetcher.fetch(self)
+
+    def discard(self) -> None:
+        self.fetcher.cache.close(self.key)
+
+    def failure(self, problem: str) -> ReadFailed:
+        return ReadFailed(
+            f"The cache in {str(self.fetcher.cache.folder)!r} keeps changing or failing."
+        )
 
 
 class Fetcher:
@@ -37,22 +51,6 @@ class Fetcher:
         self._threads: list[threading.Thread] = []
         self._queue_lock = threading.Lock()
 
-    def read(self, piece: Piece, action: Callable[[Handle], _Result]) -> _Result:
-        """Return what the action read from the piece, which is built again if it is damaged."""
-        for _ in range(3):
-            if handle := self.cache.open(piece.key):
-                self.hits += 1
-            else:
-                self.misses += 1
-                handle = self._open(piece)
-            # Offsets from an entry that is being overwritten can be anything.
-            with suppress(OSError, EOFError, OverflowError, MemoryError):
-                result = action(handle)
-                if handle.is_unchanged():
-                    return result
-            self.cache.close(piece.key)
-        raise ReadFailed(f"The cache in {str(self.cache.folder)!r} keeps changing or failing.")
-
     def fetch_ahead(self, pieces: Iterable[Piece]) -> None:
         with self._queue_lock:
             for piece in pieces:
@@ -63,7 +61,7 @@ class Fetcher:
                 self._threads.append(threading.Thread(target=self._work, name="fetch", daemon=True))
                 self._threads[-1].start()
 
-    def _open(self, piece: Piece) -> Handle:
+    def fetch(self, piece: Piece) -> Handle:
         with self._locks[piece.run or piece.key]:
             return self.cache.open(piece.key) or piece.build()
 
@@ -71,7 +69,7 @@ class Fetcher:
         while True:
             piece = self._wanted.get()
             try:
-                self._open(piece)
+                self.fetch(piece)
             except MixfeedError as error:  # the read that needs the piece will meet it again
                 _log.debug("Fetching ahead failed: %s", error)
             except Exception:

@@ -1,16 +1,18 @@
 """Reads a file that is a flat run of tokens: in place on a disk, or in chunks from afar."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mixfeed_server.datasets.converting.packing import bitmap
 from mixfeed_server.datasets.description import File, Original, short_hash
 from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
 from mixfeed_server.datasets.reading.handles import Handle
+from mixfeed_server.datasets.reading.openers import Opener
 from mixfeed_server.datasets.reading.originals import Originals
-from mixfeed_server.datasets.reading.ranges import Ranges, Tokens
+from mixfeed_server.datasets.reading.parts import NO_MARKS, Parts
 from mixfeed_server.formats import megatron
 from mixfeed_server.order.hashing import Ints
 
@@ -19,6 +21,8 @@ class FlatFile:
     def __init__(self, file: File, originals: Originals, fetcher: Fetcher) -> None:
         self._file, self._originals, self._fetcher = file, originals, fetcher
         self._item_size = np.dtype(file.dtype).itemsize
+        self._itself = None if file.is_remote else originals.opener(file)
+        self._marks: dict[int, Piece] = {}
 
     @cached_property
     def edges(self) -> Ints:
@@ -30,42 +34,44 @@ class FlatFile:
 
     def pieces(self, number: int) -> list[Piece]:
         chunk = [self._chunk(number)] if self._file.is_remote else []
-        return chunk + ([self._documents(self._file.index, number)] if self._file.index else [])
+        return chunk + ([self.index_of(number)] if self._file.index else [])
 
-    def read_tokens(self, ranges: Ranges, out: Tokens) -> list[Ints]:
+    def parts(self) -> Parts:
         file = self._file
-        if file.is_remote:
-            for number, part in ranges.split(self.edges):
-                self._copy_from_chunk(number, part, out)
-        else:
-            self._originals.read(
-                file, lambda handle: ranges.copy_tokens(handle, file.data_offset, file.dtype, out)
-            )
-        if not file.index:
-            return []
-        self._originals.check(file.index)
-        return [
-            self._fetcher.read(
-                self._documents(file.index, number), partial(part.marked_places, offset=0)
-            )
-            for number, part in ranges.split(self.edges)
-        ]
+        edges = self.edges if file.is_remote or file.index else np.array([0, file.size])
+        return Parts.of_file(
+            np.diff(edges),
+            file.dtype,
+            is_in_place=not file.is_remote,
+            is_remote_chunk=file.is_remote,
+            data_offsets=0 if file.is_remote else file.data_offset + edges[:-1] * self._item_size,
+            mark_offsets=0 if file.index else NO_MARKS,
+        )
 
-    def _copy_from_chunk(self, number: int, part: Ranges, out: Tokens) -> None:
-        piece, dtype = self._chunk(number), self._file.dtype
-        # A sample may run on into a chunk that belongs to another window of the shuffle. Fetching
-        # all of that for a few tokens would double the traffic.
-        if not part.starts.any() and not self._fetcher.cache.touch(piece.key):
-            head = np.frombuffer(self._fetch(number, int(part.counts.max())), dtype)
-            for place, count in zip(part.places, part.counts, strict=True):
-                out[place : place + count] = head[:count]
-        else:
-            self._fetcher.read(piece, lambda handle: part.copy_tokens(handle, 0, dtype, out))
+    def data_of(self, number: int) -> Opener:
+        return self._itself or self._chunk(number)
+
+    def index_of(self, number: int) -> Piece:
+        """Return what holds a chunk's marks of documents."""
+        assert self._file.index
+        if (piece := self._marks.get(number)) is None:
+            piece = self._marks[number] = self._documents(self._file.index, number)
+        return piece
+
+    def check(self) -> None:
+        if self._file.index:
+            self._originals.check(self._file.index)
+
+    def head_unless_cached(self, number: int, count: int) -> NDArray[np.integer] | None:
+        is_cached = self._fetcher.cache.touch(self._chunk(number).key)
+        return None if is_cached else np.frombuffer(self._fetch(number, count), self._file.dtype)
 
     def _chunk(self, number: int) -> Piece:
         key = self._key("tokens", self._file, number)
         count = int(self.edges[number + 1] - self.edges[number])
-        return Piece(key, lambda: self._fetcher.cache.put(key, self._fetch(number, count)))
+        return Piece(
+            self._fetcher, key, lambda: self._fetcher.cache.put(key, self._fetch(number, count))
+        )
 
     def _fetch(self, number: int, count: int) -> bytes:
         offset = self._file.data_offset + int(self.edges[number]) * self._item_size
@@ -84,7 +90,7 @@ class FlatFile:
             start, end = self.edges[number : number + 2]
             return self._fetcher.cache.put(key, bitmap(starts - start, end - start))
 
-        return Piece(key, build)
+        return Piece(self._fetcher, key, build)
 
     def _key(self, kind: str, original: Original, number: int) -> str:
         layout = [self._file.data_offset, self._file.dtype, self._file.chunk_size]

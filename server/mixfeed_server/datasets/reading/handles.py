@@ -1,31 +1,43 @@
 """Open files. They are read with pread, not mapped: truncating a mapped file kills its reader."""
 
-import itertools
 import os
+import resource
 import weakref
-from collections.abc import Iterable
+from contextlib import suppress
 
-from mixfeed_server.datasets.reading.scattered_reads import Bytes, read_into
 from mixfeed_server.datasets.storage.disk import stamp_of
-from mixfeed_server.order.hashing import Ints
 
-MOST_OPEN = 256  # of users' files, and as many of the cache's: room remains under a limit of 1,024
+_MOST_FILES_WANTED = 2**16
+
+
+def allow_many_open_files() -> None:
+    """The usual soft limit of 1,024 exists for programs that use select(). We do not."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES_WANTED if hard < 0 else min(hard, _MOST_FILES_WANTED)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def most_open() -> int:
+    """How many of users' files to keep open, and as many of the cache's. Sockets need the rest."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max((_MOST_FILES_WANTED if soft < 0 else min(soft, _MOST_FILES_WANTED)) // 4, 8)
 
 
 class Handle:
     """A descriptor that is closed by its last user, so eviction cannot close it under a reader."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
         self.stamp = stamp_of(descriptor)
+        self._signature = (self.stamp.byte_count, int(self.stamp.modified), self.stamp.ctime_ns)
 
-    def read(self, offsets: Iterable[int], counts: Iterable[int]) -> list[bytes]:
-        return list(map(os.pread, itertools.repeat(self._descriptor), counts, offsets))
-
-    def read_into(self, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> None:
-        read_into(self._descriptor, out, places, offsets, counts)
+    def read(self, offset: int, count: int) -> bytes:
+        return os.pread(self.descriptor, count, offset)
 
     def is_unchanged(self) -> bool:
         """Ask after a read, so that a write during it is seen too."""
-        return stamp_of(self._descriptor) == self.stamp
+        now = os.fstat(self.descriptor)  # a Stamp would take as long again to make
+        return (now.st_size, now.st_mtime_ns, now.st_ctime_ns) == self._signature

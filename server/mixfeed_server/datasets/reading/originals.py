@@ -8,7 +8,8 @@ from typing import TypeVar
 from mixfeed.errors import BadData, DatasetChanged, ReadFailed
 from mixfeed_server.datasets.description import SAMPLED, Original, Stamp, short_hash
 from mixfeed_server.datasets.reading.cache import Cache
-from mixfeed_server.datasets.reading.handles import MOST_OPEN, Handle
+from mixfeed_server.datasets.reading.handles import Handle, most_open
+from mixfeed_server.datasets.reading.openers import Opener
 from mixfeed_server.datasets.storage.digests import HashedSource, sampled_digest
 from mixfeed_server.datasets.storage.disk import DiskFile, stamp_of
 from mixfeed_server.datasets.storage.roots import DataRoots, OpenFile
@@ -18,30 +19,36 @@ from mixfeed_server.lru import Locks, Lru
 _Result = TypeVar("_Result")
 
 
+class _OriginalOpener:
+    def __init__(
+        self, original: Original, handles: Lru[str, Handle], open_anew: Callable[[Original], Handle]
+    ) -> None:
+        self._original, self._handles, self._open_anew = original, handles, open_anew
+        self._key = repr((original.path, original.digest, original.stamp))
+
+    def open(self) -> Handle:
+        return self._handles.get(self._key) or self._handles.put(
+            self._key, self._open_anew(self._original)
+        )
+
+    def discard(self) -> None:
+        self._handles.discard(self._key)
+
+    def failure(self, problem: str) -> DatasetChanged:
+        return changed(self._original, problem)
+
+
 class Originals:
     def __init__(self, roots: DataRoots, cache: Cache) -> None:
         self.roots, self._cache = roots, cache
         # The registered stamp is in each key, as two versions of a file can share a sampled digest.
-        self._handles: Lru[tuple[str, str, Stamp], Handle] = Lru(MOST_OPEN)
+        self._handles: Lru[str, Handle] = Lru(most_open())
         self._verdicts: Lru[tuple[str, str, Stamp, Stamp], bool] = Lru(2**18)
         self._locks = Locks()
 
-    def read(self, original: Original, action: Callable[[Handle], _Result]) -> _Result:
-        """Return what the action read from a file on a disk."""
-        key = (original.path, original.digest, original.stamp)
-        for _ in range(3):
-            handle = self._handles.get(key) or self._handles.put(key, self._open(original))
-            try:
-                result = action(handle)
-                if handle.is_unchanged():
-                    return result
-                problem = "it is being written to"
-            except EOFError:
-                problem = "it is cut short"
-            except OSError as error:
-                problem = f"it cannot be read ({error.strerror})"
-            self._handles.discard(key)
-        raise changed(original, problem)
+    def opener(self, original: Original) -> Opener:
+        """For a file on a disk."""
+        return _OriginalOpener(original, self._handles, self._open)
 
     def check(self, original: Original) -> None:
         """Raise if a file on a disk has changed, though its samples come from the cache."""

@@ -1,15 +1,15 @@
-"""Reads a dataset as one sequence of records or tokens: its files, joined in order."""
+"""A dataset as one sequence of records or tokens: its files, joined in order."""
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
 from mixfeed_server.datasets.description import Files
 from mixfeed_server.datasets.reading.fetching import Piece
 from mixfeed_server.datasets.reading.flat_files import FlatFile
-from mixfeed_server.datasets.reading.grouping import read_by_group
-from mixfeed_server.datasets.reading.ranges import Ranges, Tokens
+from mixfeed_server.datasets.reading.parts import Parts
 from mixfeed_server.datasets.reading.row_files import RowFile, Supplies
 from mixfeed_server.order.hashing import Ints
 
@@ -32,27 +32,17 @@ class Reader:
             file.is_remote or (file.blocks and not file.has_records_in_place) for file in filled
         )
 
-    def records(self, indices: Ints) -> list[bytes]:
-        def read(number: int, rows: Ints) -> list[bytes]:
-            file = self._files[number]
-            assert isinstance(file, RowFile)
-            return file.records(rows)
+    @property
+    def size(self) -> int:
+        return int(self._edges[-1])
 
-        numbers = self._edges.searchsorted(indices, side="right") - 1
-        return read_by_group(numbers, indices - self._edges[numbers], read)
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts.joined([file.parts() for file in self._files])
 
-    def read_windows(self, starts: Ints, out: Tokens, rows: Ints) -> list[Ints]:
-        """Fill each of these rows of `out` with the tokens from its start on.
-
-        Returns the places in the flattened `out` at which documents start, in no order.
-        """
-        width = out.shape[1]
-        ranges = Ranges(starts, np.full(len(rows), width), rows * width)
-        return [
-            places
-            for number, part in ranges.split(self._edges)
-            for places in self._files[number].read_tokens(part, out.ravel())
-        ]
+    @cached_property
+    def file_of_each_part(self) -> list[FlatFile | RowFile]:
+        return [self._files[number] for number in (self.parts.numbers == 0).cumsum() - 1]
 
     def units(self, most_bytes: int) -> Ints:
         """Return a row of (size, bytes) for each stretch that is best fetched in one go."""

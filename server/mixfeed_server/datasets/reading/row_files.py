@@ -15,12 +15,12 @@ from mixfeed_server.datasets.converting import tasks
 from mixfeed_server.datasets.converting.numbering import read_table
 from mixfeed_server.datasets.converting.packing import ones_of
 from mixfeed_server.datasets.converting.pool import BUILDERS
-from mixfeed_server.datasets.description import SPAN_BYTES, Files, Stamp, short_hash
+from mixfeed_server.datasets.description import Files, Stamp, short_hash
 from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
-from mixfeed_server.datasets.reading.grouping import read_by_group
 from mixfeed_server.datasets.reading.handles import Handle
+from mixfeed_server.datasets.reading.openers import Opener, read_one
 from mixfeed_server.datasets.reading.originals import Originals
-from mixfeed_server.datasets.reading.ranges import Ranges, Tokens
+from mixfeed_server.datasets.reading.parts import NO_MARKS, Parts
 from mixfeed_server.order.hashing import Ints
 
 # A run that is larger than this share of the cache is never held whole.
@@ -49,10 +49,15 @@ class RowFile:
         self._catalog = supplies.catalog
         self._in_place = file.has_records_in_place and not file.is_remote
         self._keys: dict[int, str] = {}
+        self._pieces: dict[int, Piece] = {}
 
     @cached_property
     def edges(self) -> Ints:
         return np.cumsum([0, *(block.size for block in self._file.blocks)])
+
+    @cached_property
+    def _itself(self) -> Opener:
+        return self._originals.opener(self._file)
 
     def units(self, most_bytes: int) -> Iterator[tuple[int, int]]:
         """Yield the size and bytes of each run, or of its blocks if it has too many bytes."""
@@ -62,64 +67,43 @@ class RowFile:
             yield from run if byte_count > most_bytes else [(size, byte_count)]
 
     def pieces(self, number: int) -> list[Piece]:
-        return [self._piece(number)]
+        return [self.index_of(number)]
 
-    def records(self, rows: Ints) -> list[bytes]:
-        if not self._in_place:
-            self._originals.check(self._file)
-        if len(self._file.blocks) == 1:
-            return self._records_of_block(0, rows)
-        numbers = self.edges.searchsorted(rows, side="right") - 1
-        return read_by_group(numbers, rows - self.edges[numbers], self._records_of_block)
+    def parts(self) -> Parts:
+        sizes, dtype = np.diff(self.edges), self._file.dtype
+        marks = sizes * np.dtype(dtype).itemsize if dtype else NO_MARKS
+        return Parts.of_file(sizes, dtype, is_in_place=self._in_place, mark_offsets=marks)
 
-    def read_tokens(self, ranges: Ranges, out: Tokens) -> list[Ints]:
-        self._originals.check(self._file)
-        dtype = self._file.dtype
+    def data_of(self, number: int) -> Opener:
+        return self._itself if self._in_place else self.index_of(number)
 
-        def read(part: Ranges, size: int, handle: Handle) -> Ints:
-            part.copy_tokens(handle, 0, dtype, out)
-            return part.marked_places(handle, size * np.dtype(dtype).itemsize)
-
-        return [
-            self._fetcher.read(
-                self._piece(number), partial(read, part, self._file.blocks[number].size)
+    def index_of(self, number: int) -> Piece:
+        """Return what holds a block's spans of records, or its marks of documents."""
+        if (piece := self._pieces.get(number)) is None:
+            build = partial(self._build, self._build_blocks, number)
+            piece = self._pieces[number] = Piece(
+                self._fetcher, self._key(number), build, self._run(number)
             )
-            for number, part in ranges.split(self.edges)
-        ]
+        return piece
+
+    def check(self) -> None:
+        self._originals.check(self._file)
 
     def document_starts(self, number: int) -> Ints:
         """Return the first token of each document in a block."""
         size = self._file.blocks[number].size
         offset = size * np.dtype(self._file.dtype).itemsize
-        (marks,) = self._fetcher.read(
-            self._piece(number), lambda handle: handle.read([offset], [-(-size // 8)])
+        return ones_of(
+            read_one(self.index_of(number), lambda handle: handle.read(offset, -(-size // 8)))
         )
-        return ones_of(marks)
 
     def stretches(self, number: int) -> Ints:
         """Return the stretches of a block whose numbering is cached, a row for each."""
         build = partial(self._build, self._build_tables, number)
-        piece = Piece(self._file.numberings[number].digest, build, f"tables:{self._run(number)}")
-        return self._fetcher.read(
-            piece, lambda handle: read_table(lambda at, count: handle.read([at], [count])[0])
+        key, run = self._file.numberings[number].digest, f"tables:{self._run(number)}"
+        return read_one(
+            Piece(self._fetcher, key, build, run), lambda handle: read_table(handle.read)
         )
-
-    def _records_of_block(self, number: int, rows: Ints) -> list[bytes]:
-        def spans(handle: Handle) -> tuple[list[int], list[int]]:
-            packed = handle.read((rows * SPAN_BYTES).tolist(), itertools.repeat(SPAN_BYTES))
-            if not handle.is_unchanged():
-                raise EOFError
-            starts, ends = np.frombuffer(b"".join(packed), "<i8").reshape(-1, 2).T
-            return starts.tolist(), (ends - starts).tolist()
-
-        if self._in_place:
-            starts, lengths = self._fetcher.read(self._piece(number), spans)
-            return self._originals.read(self._file, lambda handle: handle.read(starts, lengths))
-        return self._fetcher.read(self._piece(number), lambda handle: handle.read(*spans(handle)))
-
-    def _piece(self, number: int) -> Piece:
-        build = partial(self._build, self._build_blocks, number)
-        return Piece(self._key(number), build, self._run(number))
 
     def _run(self, number: int) -> str:
         return f"{self._file.blocks[number].start}:{self._file.path}"

@@ -1,4 +1,4 @@
-"""Reads many ranges of a file into one buffer.
+"""Reads many ranges of files into one buffer.
 
 A pread per sample costs a bytes object, a second copy, and a trip through the interpreter lock
 that other threads then fight over. Linux's io_submit does a list of preads in one call, and for
@@ -29,26 +29,26 @@ _REQUEST_WORDS, _DESCRIPTOR, _ADDRESS, _COUNT, _OFFSET = 8, 2, 3, 4, 5
 _EVENT_WORDS, _RESULT = 4, 2
 
 
-def read_into(descriptor: int, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> None:
-    """Fill `out[place : place + count]` from each offset. Raises EOFError if the file is short."""
+def read_into(descriptors: Ints, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> None:
+    """Fill `out[place : place + count]` from each offset. Raises EOFError if a file is short."""
     if places.min() < 0 or counts.min() < 0 or (places + counts).max() > out.nbytes:
         raise IndexError("a range lies outside the buffer")
     for first in range(0, len(places), _MOST_TO_SUBMIT):
-        ranges = [array[first : first + _MOST_TO_SUBMIT] for array in (places, offsets, counts)]
-        if len(ranges[0]) < _FEWEST_TO_SUBMIT or not _submit(descriptor, out, *ranges):
-            _loop(descriptor, out, *ranges)
+        reads = [
+            each[first : first + _MOST_TO_SUBMIT] for each in (descriptors, places, offsets, counts)
+        ]
+        if len(reads[0]) < _FEWEST_TO_SUBMIT or not _submit(out, *reads):
+            _loop(out, reads)
 
 
-def _loop(descriptor: int, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> None:
+def _loop(out: Bytes, reads: list[Ints]) -> None:
     view = out.data
-    for place, offset, count in zip(
-        places.tolist(), offsets.tolist(), counts.tolist(), strict=True
-    ):
+    for descriptor, place, offset, count in zip(*(each.tolist() for each in reads), strict=True):
         if os.preadv(descriptor, [view[place : place + count]], offset) != count:
             raise EOFError
 
 
-def _submit(descriptor: int, out: Bytes, places: Ints, offsets: Ints, counts: Ints) -> bool:
+def _submit(out: Bytes, descriptors: Ints, places: Ints, offsets: Ints, counts: Ints) -> bool:
     """Return False on any trouble, and leave it to the loop to find out what it is."""
     try:
         context = _free_contexts().get_nowait()
@@ -56,7 +56,7 @@ def _submit(descriptor: int, out: Bytes, places: Ints, offsets: Ints, counts: In
         return False
     _, io_submit, io_getevents = _CALLS_BY_MACHINE[platform.machine()]
     requests = np.zeros((len(places), _REQUEST_WORDS), np.int64)
-    requests[:, _DESCRIPTOR] = descriptor << 32
+    requests[:, _DESCRIPTOR] = descriptors << 32
     requests[:, _ADDRESS] = out.ctypes.data + places
     requests[:, _COUNT], requests[:, _OFFSET] = counts, offsets
     pointers = requests.ctypes.data + np.arange(len(places)) * requests.strides[0]

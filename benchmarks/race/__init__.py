@@ -1,0 +1,1 @@
+"""mixfeed against its peers, in one run. `make bench-peers` runs it."""

@@ -1,0 +1,21 @@
+"""The race's medians as bars, with the range of the laps."""
+
+from matplotlib.figure import Figure
+
+TITLES = {"T": "Tokens: 2,048 a sample", "J": "Text records: 1 KB a sample"}
+COLOURS = {"mixfeed": "#0f62a8", "Limit": "#d5d5d5", "": "#8a8a8a"}
+
+
+def draw(racers, path):
+    figure = Figure(figsize=(10, 2.9), layout="constrained")
+    for axes, (workload, title) in zip(figure.subplots(1, 2), TITLES.items(), strict=True):
+        own = [each for each in racers if each.workload == workload and "," not in each.title]
+        for place, each in enumerate(own := sorted(own, key=lambda each: each.median())):
+            rates = [lap["rate"] / 1000 for lap in each.laps]
+            colour = next(COLOURS[start] for start in COLOURS if each.title.startswith(start))
+            axes.barh(place, each.median() / 1000, color=colour)
+            axes.hlines(place, min(rates), max(rates), color="black", linewidth=1)
+        axes.set_yticks(range(len(own)), [each.title for each in own])
+        axes.set(title=title, xlabel="thousand samples a second")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)

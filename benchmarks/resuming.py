@@ -1,0 +1,73 @@
+"""How soon a new client, and a restarted server, have a first batch."""
+
+import os
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.race import workloads as w
+from benchmarks.report import machine, table
+from tests.support.data import jsonl, rows, write
+from tests.support.processes import Server
+from tests.support.redis_server import real_redis
+
+SEEKS, RESTARTS, FILES, SPARSE_TOKENS = 50, 5, 20_000, 10**12
+TOKENS = {"global_batch_size": 64, "seq_len": w.SEQ_LEN}
+
+
+def first_batch_seconds(server, job, step):
+    started = time.perf_counter()
+    with server.client() as client, client.loader(job, start_step=step) as loader:
+        next(loader)
+        return time.perf_counter() - started
+
+
+def new_clients(server, client):
+    """Each job is new, so that the server has planned nothing of it."""
+    times = {10: [], 10**9: []}
+    for number, step in enumerate(random.Random(0).sample([*times] * SEEKS, 2 * SEEKS)):
+        client.create_job(f"seek{number}", w.WEIGHTS, **TOKENS)
+        times[step].append(first_batch_seconds(server, f"seek{number}", step))
+    return [
+        [f"A new client, at step {step:,}", f"{statistics.median(each) * 1000:.1f} ms"]
+        for step, each in times.items()
+    ]
+
+
+def restart_seconds(server, job):
+    server.kill()
+    started = time.perf_counter()
+    server.start()
+    return time.perf_counter() - started + first_batch_seconds(server, job, 10**9)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name, real_redis(Path(name, "redis")) as redis:
+        w.write_tokens(data := Path(name, "data"))
+        os.truncate(write(data / "sparse.bin", b""), 2 * SPARSE_TOKENS)
+        for number in range(FILES):
+            write(data / f"many/{number}.jsonl", jsonl(rows(number, 10)))
+        with Server(Path(name), data, redis.url) as server, server.client(300) as client:
+            for dataset in w.WEIGHTS:
+                client.add_dataset(dataset, data / f"{dataset}.npy")
+            client.add_dataset("sparse", data / "sparse.bin", dtype="uint16")
+            client.add_dataset("many", data / "many")
+            jobs = [
+                client.create_job("400 MB of tokens", w.WEIGHTS, **TOKENS),
+                client.create_job("10^12 tokens", {"sparse": 1}, **TOKENS),
+                client.create_job("20,000 files", {"many": 1}, global_batch_size=64),
+            ]
+            results = new_clients(server, client)
+            for job in jobs:
+                seconds = statistics.median(
+                    restart_seconds(server, job.job_id) for _ in range(RESTARTS)
+                )
+                results.append([f"From a server's launch, with {job.job_id}", f"{seconds:.2f} s"])
+    print(machine())
+    table(["", "first batch"], results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""What a trainer feels of a greedy neighbour, and of a replica that dies or hangs."""
+
+import multiprocessing
+import signal
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import mixfeed
+from benchmarks.race import workloads as w
+from benchmarks.report import machine, table
+from tests.support.processes import Server
+from tests.support.redis_server import real_redis
+
+STEPS, STEP_SECONDS, GREEDY_RANKS = 300, 0.02, 8
+
+
+def read_flat_out(address, started):
+    def read(rank):
+        for batch in mixfeed.Client(address).loader("greedy", rank):
+            if batch.step:
+                started.set()
+
+    for rank in range(GREEDY_RANKS):
+        threading.Thread(target=read, args=(rank,)).start()
+
+
+@contextmanager
+def greedy_job(server):
+    context = multiprocessing.get_context("spawn")
+    process = context.Process(
+        target=read_flat_out, args=(server.address, started := context.Event())
+    )
+    process.start()
+    try:
+        started.wait(60)
+        yield
+    finally:
+        process.kill()
+        process.join()
+
+
+def seconds_for(loader):
+    started = time.perf_counter()
+    next(loader)
+    return time.perf_counter() - started
+
+
+def paced_waits(client, prefetch):
+    with client.loader("paced", 0, prefetch=prefetch) as loader:
+        next(loader)
+        waits = [time.sleep(STEP_SECONDS) or seconds_for(loader) for _ in range(STEPS)]
+    return f"{np.quantile(waits, 0.99) * 1000:.1f} ms"
+
+
+def seconds_to_leave(servers, how):
+    """One of two ranks is on the replica, and has nothing prefetched."""
+    with mixfeed.Client([server.address for server in servers]) as client:
+        loaders = [client.loader("paced", rank, world_size=2, prefetch=0) for rank in range(2)]
+        list(map(next, loaders))
+        servers[0].process.send_signal(how)
+        seconds = sum(map(seconds_for, loaders))
+        servers[0].restart()
+    return seconds
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name, real_redis(Path(name, "redis")) as redis:
+        w.write_tokens(data := Path(name, "data"))
+        with Server(Path(name, "a"), data, redis.url) as server, server.client() as client:
+            for dataset in w.WEIGHTS:
+                client.add_dataset(dataset, data / f"{dataset}.npy")
+            for job, ranks in [("paced", 1), ("greedy", GREEDY_RANKS)]:
+                client.create_job(
+                    job,
+                    w.WEIGHTS,
+                    global_batch_size=64 * ranks,
+                    world_size=ranks,
+                    seq_len=w.SEQ_LEN,
+                )
+            print(machine())
+            rows = [["Alone", paced_waits(client, None), paced_waits(client, 0)]]
+            with greedy_job(server):
+                rows += [["Beside a greedy job", paced_waits(client, None), paced_waits(client, 0)]]
+            table(["p99 wait of a paced job", "default loader", "no prefetch"], rows)
+            with Server(Path(name, "b"), data, redis.url) as other:
+                faults = {
+                    "SIGTERM": signal.SIGTERM,
+                    "SIGKILL": signal.SIGKILL,
+                    "SIGSTOP": signal.SIGSTOP,
+                }
+                rows = (
+                    [fault, f"{seconds_to_leave([server, other], how):.2f} s"]
+                    for fault, how in faults.items()
+                )
+                table(["a replica gets", "the next batch comes after"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""Reads samples from many datasets at once, at a cost that hardly depends on how many.
+
+The parts of all their files stand in one row, so one search places every sample of a read.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixfeed_server.datasets.description import SPAN_BYTES
+from mixfeed_server.datasets.reading.flat_files import FlatFile
+from mixfeed_server.datasets.reading.grouping import slots_by_group
+from mixfeed_server.datasets.reading.openers import Opener, read_many
+from mixfeed_server.datasets.reading.parts import NO_MARKS, TOKEN_TYPES, Parts
+from mixfeed_server.datasets.reading.ranges import Ranges
+from mixfeed_server.datasets.reading.reader import Reader
+from mixfeed_server.datasets.reading.row_files import RowFile
+from mixfeed_server.datasets.reading.scattered_reads import Bytes
+from mixfeed_server.order.hashing import Ints
+
+Tokens = NDArray[np.integer]
+
+
+class _Row(NamedTuple):
+    """The datasets that were asked for so far. It is replaced, never changed."""
+
+    dataset_starts: Ints  # -1 for the others
+    parts: Parts
+    edges: Ints
+    files: list[FlatFile | RowFile]  # of each part
+    numbers: list[int]  # those of `parts`, which a list gives faster one by one
+
+    def data_of(self, part: int) -> Opener:
+        return self.files[part].data_of(self.numbers[part])
+
+    def index_of(self, part: int) -> Opener:
+        return self.files[part].index_of(self.numbers[part])
+
+    def owners(self, parts: Ints) -> Ints:
+        """Return one part for all those that are read from the same file."""
+        return parts - self.parts.numbers[parts] * self.parts.is_in_place[parts]
+
+    def check_files(self, parts: Ints) -> None:
+        for first in np.unique(parts - self.parts.numbers[parts]).tolist():
+            self.files[first].check()
+
+
+class Records(NamedTuple):
+    """Records that have been looked up, but not yet read."""
+
+    row: _Row
+    owners: Ints
+    offsets: Ints
+    lengths: Ints
+
+    def read_into(self, out: Bytes, places: Ints) -> None:
+        read_many(self.row.data_of, self.owners, Ranges(self.offsets, self.lengths, places), out)
+
+
+class Shelf:
+    def __init__(self, count: int, reader_of: Callable[[int], Reader]) -> None:
+        """A dataset's reader is asked for when its first sample is."""
+        self._reader_of, self._lock = reader_of, threading.Lock()
+        nothing = Parts.of_file(np.zeros(0, np.int64), "", is_in_place=False)
+        self._row = _Row(np.full(count, -1), nothing, np.zeros(1, np.int64), [], [])
+
+    def find_records(self, datasets: Ints, indices: Ints) -> Records:
+        row, items = self._place(datasets, indices)
+        parts = row.edges.searchsorted(items, side="right") - 1
+        row.check_files(parts[row.parts.is_in_place[parts] == 0])
+        spans = np.empty((len(items), 2), "<i8")
+        wanted = Ranges.packed(
+            (items - row.edges[parts]) * SPAN_BYTES, np.full(len(items), SPAN_BYTES)
+        )
+        read_many(row.index_of, parts, wanted, spans.view(np.uint8).ravel())
+        return Records(row, row.owners(parts), spans[:, 0], spans[:, 1] - spans[:, 0])
+
+    def read_windows(self, datasets: Ints, starts: Ints, out: Tokens) -> Ints:
+        """Fill each row of `out` with a dataset's tokens from its start on.
+
+        Returns the places in the flattened `out` at which documents start, in order.
+        """
+        row, starts = self._place(datasets, starts)
+        parts, pieces = Ranges.packed(starts, np.full(len(starts), out.shape[1])).cut(row.edges)
+        _read_tokens(row, *_without_cold_heads(row, parts, pieces, out.ravel()), out.ravel())
+        is_marked = row.parts.mark_offsets[parts] != NO_MARKS
+        if not is_marked.any():
+            return np.zeros(0, np.int64)
+        row.check_files(parts[is_marked])
+        return _document_starts(row, parts[is_marked], pieces.select(is_marked))
+
+    def _place(self, datasets: Ints, items: Ints) -> tuple[_Row, Ints]:
+        row = self._row
+        if (starts := row.dataset_starts[datasets]).min() < 0:
+            readers = {n: self._reader_of(n) for n in np.unique(datasets[starts < 0]).tolist()}
+            with self._lock:
+                row = self._row = _extended(self._row, readers)
+        return row, row.dataset_starts[datasets] + items
+
+
+def _extended(row: _Row, readers: dict[int, Reader]) -> _Row:
+    starts, every, files, size = (
+        row.dataset_starts.copy(),
+        [row.parts],
+        row.files.copy(),
+        row.edges[-1],
+    )
+    for number, reader in readers.items():
+        if starts[number] < 0:
+            starts[number], size = size, size + reader.size
+            every.append(reader.parts)
+            files += reader.file_of_each_part
+    parts = Parts.joined(every)
+    return _Row(starts, parts, np.append(0, parts.sizes.cumsum()), files, parts.numbers.tolist())
+
+
+def _without_cold_heads(row: _Row, parts: Ints, pieces: Ranges, out: Tokens) -> tuple[Ints, Ranges]:
+    """A sample may run on into a chunk that belongs to another window of the shuffle. Fetching all
+    of that for a few tokens would double the traffic, so fetch only them."""
+    is_remote = row.parts.is_remote_chunk[parts] == 1
+    if not is_remote.any():
+        return parts, pieces
+    is_left = np.ones(len(parts), bool)
+    for slot in np.flatnonzero(is_remote & ~np.isin(parts, parts[pieces.starts > 0])).tolist():
+        file, place, count = row.files[parts[slot]], pieces.places[slot], int(pieces.counts[slot])
+        assert isinstance(file, FlatFile)
+        if (head := file.head_unless_cached(row.numbers[parts[slot]], count)) is not None:
+            out[place : place + count], is_left[slot] = head, False
+    return parts[is_left], pieces.select(is_left)
+
+
+def _read_tokens(row: _Row, parts: Ints, pieces: Ranges, out: Tokens) -> None:
+    for type_number, slots in slots_by_group(row.parts.token_types[parts]):
+        stored, own, (starts, counts, places) = (
+            TOKEN_TYPES[type_number],
+            parts[slots],
+            pieces.select(slots),
+        )
+        is_direct, size = stored == out.dtype, stored.itemsize
+        tokens, firsts = (
+            (out, places)
+            if is_direct
+            else (np.empty(counts.sum(), stored), counts.cumsum() - counts)
+        )
+        in_bytes = Ranges(row.parts.data_offsets[own] + starts * size, counts * size, firsts * size)
+        read_many(row.data_of, row.owners(own), in_bytes, tokens.view(np.uint8))
+        for place, first, count in () if is_direct else zip(places, firsts, counts, strict=True):
+            out[place : place + count] = tokens[first : first + count]
+
+
+def _document_starts(row: _Row, parts: Ints, pieces: Ranges) -> Ints:
+    shifts = pieces.starts & 7
+    wanted = Ranges.packed(
+        row.parts.mark_offsets[parts] + (pieces.starts >> 3), (shifts + pieces.counts + 7) >> 3
+    )
+    packed = np.empty(wanted.counts.sum(), np.uint8)
+    read_many(row.index_of, parts, wanted, packed)
+    bits = np.unpackbits(packed, bitorder="little").view(bool).nonzero()[0]
+    owners = wanted.places.searchsorted(bits >> 3, side="right") - 1
+    within = bits - wanted.places[owners] * 8 - shifts[owners]
+    is_inside = (within >= 0) & (within < pieces.counts[owners])
+    return np.sort((pieces.places[owners] + within)[is_inside])

@@ -1,0 +1,73 @@
+"""One read across many datasets, files and kinds of file."""
+
+import gzip
+
+import numpy as np
+import pytest
+
+from mixfeed.records import decode_record
+from mixfeed_server.datasets.reading import openers
+from mixfeed_server.datasets.reading.shelf import Shelf
+from tests.datasets.reading import add
+from tests.support.data import jsonl, rows, write, write_megatron, write_npy
+
+
+@pytest.fixture(params=[8, 2**14], autouse=True)
+def most_open(request, monkeypatch):
+    monkeypatch.setattr(openers, "most_open", lambda: request.param)
+
+
+def shelved(library, data, count):
+    datasets = [add(library, data / str(number), name=str(number)) for number in range(count)]
+    return Shelf(count, lambda n: library.reader(datasets[n].name, datasets[n].fingerprint))
+
+
+def test_windows_of_tokens(library, data):
+    rng, tokens, starts_of_documents = np.random.default_rng(0), [], []
+    for number in range(4):
+        files = [rng.integers(200, size=rng.choice([3, 50, 300_000])) for _ in range(5)]
+        marks = [np.zeros(len(file), bool) for file in files]
+        for place, (file, own) in enumerate(zip(files, marks, strict=True)):
+            if rng.random() < 0.5:
+                write_npy(
+                    data / f"{number}/{place}.npy", file.astype(rng.choice(["u1", ">u2", "i4"]))
+                )
+            else:
+                own[:: len(file) // 3] = True
+                write_megatron(data / f"{number}/{place}", np.split(file, own.nonzero()[0][1:]))
+        tokens.append(np.concatenate(files))
+        starts_of_documents.append(np.concatenate(marks))
+    shelf = shelved(library, data, 4)
+    for datasets in (np.full(9, 2), rng.integers(4, size=300), rng.integers(4, size=1)):
+        width = int(rng.integers(1, 15))
+        near = [
+            rng.choice([0, *starts_of_documents[n].nonzero()[0]]) - rng.integers(9)
+            for n in datasets
+        ]
+        starts = np.clip(near, 0, [len(tokens[n]) - width for n in datasets])
+        marked = shelf.read_windows(datasets, starts, out := np.empty((len(datasets), width), "i4"))
+        windows = [
+            (n, slice(start, start + width)) for n, start in zip(datasets, starts, strict=True)
+        ]
+        assert out.tolist() == [tokens[n][window].tolist() for n, window in windows]
+        assert (
+            marked.tolist()
+            == np.flatnonzero([starts_of_documents[n][w] for n, w in windows]).tolist()
+        )
+
+
+def test_records(library, data):
+    rng, expected = np.random.default_rng(0), [[], [], []]
+    for number, place in np.ndindex(3, 4):
+        own = rows(f"{number}/{place}", rng.choice([1, 20, 15_000]))
+        write(data / f"{number}/{place}.jsonl", (gzip.compress if place % 2 else bytes)(jsonl(own)))
+        expected[number] += own
+    datasets = rng.integers(3, size=500)
+    indices = rng.integers([len(expected[number]) for number in datasets])
+    found = shelved(library, data, 3).find_records(datasets, indices)
+    out, ends = np.empty(found.lengths.sum(), np.uint8), found.lengths.cumsum()
+    found.read_into(out, ends - found.lengths)
+    served = [decode_record(each.tobytes()) for each in np.split(out, ends[:-1])]
+    assert served == [
+        expected[number][index] for number, index in zip(datasets, indices, strict=True)
+    ]
