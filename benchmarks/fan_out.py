@@ -1,10 +1,11 @@
 """One server process feeds many ranks, each a real loader with a connection of its own."""
 
 import multiprocessing
+import random
 import re
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,36 +17,31 @@ from tests.support.processes import Server
 from tests.support.redis_server import real_redis
 
 JOBS, SAMPLES_PER_RANK, SEQ_LEN, STEPS_PER_SECOND = 8, 4, 4096, 2
-RUN_UP_SECONDS, SECONDS = 5, 12
+RUN_UP_SECONDS, SECONDS = 4, 16
 
 
-def rank_loop(loader, started, is_paced, waits):
-    """A job's ranks ask at the same moments, as they do after an all-reduce."""
-    due = started
-    while (now := time.time()) < started + RUN_UP_SECONDS + SECONDS:
-        if is_paced:
-            time.sleep(max(due - now, 0))
-            due += 1 / STEPS_PER_SECOND
-        asked = time.time()
-        assert len(next(loader).tokens) == SAMPLES_PER_RANK
-        if asked >= started + RUN_UP_SECONDS:
-            waits.append(time.time() - asked)
+def seconds_for(loader):
+    asked = time.perf_counter()
+    assert len(next(loader).tokens) == SAMPLES_PER_RANK
+    return time.perf_counter() - asked
 
 
-def job_process(address, job, ranks, is_paced, start, results):
+def job_process(address, job, ranks, is_paced, barrier, results):
+    """A job's ranks launch at once, and then keep in step, as an all-reduce makes them."""
     clients, waits = [mixfeed.Client(address) for _ in range(ranks)], []
     loaders = [client.loader(job, rank) for rank, client in enumerate(clients)]
-    start.wait()
-    started = time.time() + int(job.rpartition("-")[2]) / JOBS / STEPS_PER_SECOND
-    threads = [
-        threading.Thread(target=rank_loop, args=(each, started, is_paced, waits))
-        for each in loaders
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    barrier.wait()
+    with ThreadPoolExecutor(ranks) as pool:
+        list(pool.map(next, loaders))
+    barrier.wait()
+    measured_from = time.time() + RUN_UP_SECONDS
+    time.sleep(random.Random(job).random() / STEPS_PER_SECOND)
+    while (started := time.time()) < measured_from + SECONDS:
+        step = list(map(seconds_for, loaders))
+        waits += step if started >= measured_from else []
+        time.sleep(max(started + is_paced / STEPS_PER_SECOND - time.time(), 0))
     results.put(waits)
+    barrier.wait()
     for client in clients:
         client.close()
 
@@ -59,7 +55,7 @@ def counters(server, redis):
 
 
 def run(server, redis, ranks, is_paced):
-    """Return every wait, and Redis commands and the server's CPU seconds per second."""
+    """Return the launch's time, the heap, every wait, and Redis commands and CPU a second."""
     context = multiprocessing.get_context("spawn")
     start, results, jobs = (
         context.Barrier(JOBS + 1),
@@ -84,19 +80,24 @@ def run(server, redis, ranks, is_paced):
     for process in processes:
         process.start()
     start.wait(120)
+    launched = time.time()
+    start.wait(120)
+    launch = time.time() - launched
     time.sleep(RUN_UP_SECONDS)
     before = counters(server, redis)
     time.sleep(SECONDS)
+    memory = heap(server)
     used = counters(server, redis) - before
     waits = np.concatenate([results.get(timeout=120) for _ in jobs])
+    start.wait(120)
     for process in processes:
         process.join()
-    return waits, *(used / SECONDS)
+    return launch, memory, waits, *(used / SECONDS)
 
 
-def peak_memory(server):
+def heap(server):
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    kibibytes = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    kibibytes = int(re.search(r"RssAnon:\s*(\d+)", status)[1])
     return f"{kibibytes / 1024:.0f} MiB"
 
 
@@ -105,18 +106,18 @@ def measure(folder, redis, ranks):
         with server.client() as client:
             for name in w.WEIGHTS:
                 client.add_dataset(name, folder / f"data/{name}.npy")
-        waits, commands, cores = run(server, redis, ranks, is_paced=True)
-        memory = peak_memory(server)
-        flat_out, _, most_cores = run(server, redis, ranks, is_paced=False)
+        launch, memory, waits, commands, cores = run(server, redis, ranks, is_paced=True)
+        _, most_memory, flat_out, _, most_cores = run(server, redis, ranks, is_paced=False)
         return {
+            "All launch at once: every first batch": f"{launch:.2f} s",
             "Paced: rank-batches/s": f"{len(waits) / SECONDS:,.0f}",
             "Paced: time in `next()`, p99": f"{np.quantile(waits, 0.99) * 1000:.1f} ms",
             "Paced: share of time in `next()`": f"{waits.mean() * STEPS_PER_SECOND:.2%}",
             "Paced: Redis commands a step": f"{commands / JOBS / STEPS_PER_SECOND:.1f}",
-            "Paced: server cores, peak memory": f"{cores:.2f}, {memory}",
+            "Paced: server cores, heap": f"{cores:.2f}, {memory}",
             "Flat out: rank-batches/s": f"{len(flat_out) / SECONDS:,.0f}",
             "Flat out: time in `next()`, p99": f"{np.quantile(flat_out, 0.99) * 1000:.0f} ms",
-            "Flat out: server cores, peak memory": f"{most_cores:.2f}, {peak_memory(server)}",
+            "Flat out: server cores, heap": f"{most_cores:.2f}, {most_memory}",
         }
 
 

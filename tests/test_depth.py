@@ -7,7 +7,7 @@ def depths(fixed, waits, batch_bytes):
 
 
 def test_the_window_grows_only_while_the_trainer_waits():
-    assert depths(None, [True, False, False, True, False], 1000) == [8, 8, 8, 16, 16]
+    assert depths(None, [True, False, False, True, False], 1000) == [16, 16, 16, 32, 32]
 
 
 def test_the_window_is_bounded():

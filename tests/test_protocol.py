@@ -52,6 +52,6 @@ def test_our_wire_code_agrees_with_the_library(length):
     assert mixfeed_pb2.Batch.FromString(appended) == whole
 
     later_fields = b"\x79" + bytes(8) + b"\x7d" + bytes(4)  # a fixed64 and a fixed32
-    values, rest = take_field(memoryview(later_fields + whole.SerializeToString()), number)
-    assert values == [data]
+    value, rest = take_field(memoryview(later_fields + whole.SerializeToString()), number)
+    assert value == data
     assert rest == later_fields + mixfeed_pb2.Batch(**small).SerializeToString()

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from mixfeed import checks
 from mixfeed.errors import InvalidArgument, Unavailable
+from mixfeed.memory import writable
 from mixfeed.records import decode_records
 from mixfeed.wire import take_field
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
@@ -166,20 +167,26 @@ class _WrongKind(InvalidArgument, AttributeError):
     """Lets `hasattr(batch, "tokens")` tell the two kinds of batch apart."""
 
 
-def read_batch(serialised: memoryview) -> Batch:
-    data, rest = take_field(serialised, pb.Batch.DATA_FIELD_NUMBER, most=1)
-    message = pb.Batch.FromString(rest)
-    # The one copy: it can be written to, and does not keep its neighbours in memory.
-    batch = Batch(bytearray(message.data or (data[0] if data else b"")), message)
-    if digest_of(batch._dtype, batch._ends, batch._data) != batch.digest:
-        raise Unavailable(f"Step {batch.step} was damaged on its way from the server.")
-    return batch
+def read_batch(serialised: bytes) -> Batch:
+    data, rest = take_field(writable(serialised), pb.Batch.DATA_FIELD_NUMBER)
+    return _checked(data, pb.Batch.FromString(rest))
 
 
 def read_stream_response(serialised: bytes) -> list[tuple[Batch, str]]:
     """Return each batch, with the history hash of the step after it."""
-    messages, _ = take_field(memoryview(serialised), pb.StreamBatchesResponse.BATCHES_FIELD_NUMBER)
-    return [(batch, batch._message.next_history_hash) for batch in map(read_batch, messages)]
+    data, rest = take_field(writable(serialised), pb.StreamBatchesResponse.DATA_FIELD_NUMBER)
+    batches, stop = [], 0
+    for message in pb.StreamBatchesResponse.FromString(rest).batches:
+        start, stop = stop, stop + int.from_bytes(message.ends[-8:], "little")
+        batches.append((_checked(data[start:stop], message), message.next_history_hash))
+    return batches
+
+
+def _checked(data: memoryview, message: pb.Batch) -> Batch:
+    batch = Batch(data, message)
+    if digest_of(batch._dtype, batch._ends, data) != batch.digest:
+        raise Unavailable(f"Step {batch.step} was damaged on its way from the server.")
+    return batch
 
 
 def _restored(data: bytearray, message: bytes) -> Batch:

@@ -1,6 +1,6 @@
 """How many batches a loader fetches ahead."""
 
-_FIRST, _MOST = 8, 256
+_FIRST, _MOST = 16, 256
 
 
 class Depth:

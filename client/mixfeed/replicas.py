@@ -60,7 +60,7 @@ class Replica:
         stub: Any = MixfeedStub(channel)
         # Batches are parsed by `Batch`, which copies less than the generated code.
         stub.GetBatch = channel.unary_unary(
-            "/mixfeed.v1.Mixfeed/GetBatch", pb.GetBatchRequest.SerializeToString, memoryview
+            "/mixfeed.v1.Mixfeed/GetBatch", pb.GetBatchRequest.SerializeToString
         )
         stub.StreamBatches = channel.stream_stream(
             "/mixfeed.v1.Mixfeed/StreamBatches", pb.StreamBatchesRequest.SerializeToString

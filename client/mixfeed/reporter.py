@@ -15,7 +15,7 @@ from mixfeed_proto.v1 import mixfeed_pb2 as pb
 _log = logging.getLogger("mixfeed")
 
 # Steps that finish sooner share one report. The more ranks there are, the less often each sends.
-_REPORTS_PER_SECOND, _LEAST_INTERVAL_SECONDS, _MOST_INTERVAL_SECONDS = 25, 0.2, 10
+_REPORTS_PER_SECOND, _LEAST_INTERVAL_SECONDS, _MOST_INTERVAL_SECONDS = 10, 0.2, 10
 _ATTEMPT_SECONDS = 30
 _RANKS_PER_LANE = 256
 

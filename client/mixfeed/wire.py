@@ -13,11 +13,10 @@ def field_opening(number: int, byte_count: int) -> bytes:
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(byte_count)
 
 
-def take_field(message: memoryview, number: int, most: int = -1) -> tuple[list[memoryview], bytes]:
-    """Return the values of a bytes or message field, and the message without them."""
-    values: list[memoryview] = []
-    rest, kept_from, at = [], 0, 0
-    while at < len(message) and len(values) != most:
+def take_field(message: memoryview, number: int) -> tuple[memoryview, bytes]:
+    """Return the value of a bytes field, and the message without it."""
+    value, rest, kept_from, at = message[:0], [], 0, 0
+    while at < len(message):
         field_start = at
         tag, at = _read_varint(message, at)
         if tag & 7 == _VARINT:
@@ -26,12 +25,12 @@ def take_field(message: memoryview, number: int, most: int = -1) -> tuple[list[m
             length, start = _read_varint(message, at)
             at = start + length
             if tag >> 3 == number:
-                values.append(message[start:at])
+                value = message[start:at]  # the last one counts
                 rest.append(message[kept_from:field_start])
                 kept_from = at
         else:
             at += _FIXED_BYTES[tag & 7]
-    return values, b"".join([*rest, message[kept_from:]])
+    return value, b"".join([*rest, message[kept_from:]])
 
 
 def _varint(value: int) -> bytes:

@@ -19,7 +19,7 @@ from mixfeed_server.datasets.storage.roots import DataRoots
 from mixfeed_server.jobs.directory import Directory
 from mixfeed_server.jobs.export import Export, import_job, read_export
 from mixfeed_server.order import ENDLESS
-from mixfeed_server.rpc.batch_encoding import batch_parts
+from mixfeed_server.rpc.batch_encoding import without_samples
 from mixfeed_server.store.sqlite import SqliteStore
 
 _Path = str | os.PathLike[str]
@@ -99,7 +99,11 @@ class ExportedJob:
     def _read(self, steps: range, rank: int, world_size: int | None) -> Iterator[Batch]:
         world_size = self.world_size if world_size is None else world_size
         batches = self._engine.read(steps, rank, world_size, look_ahead=True)
-        return (Batch(data, pb.Batch.FromString(rest)) for data, rest in batch_parts(batches))
+        return map(
+            Batch,
+            batches.samples.of_each_batch(),
+            map(pb.Batch.FromString, without_samples(batches)),
+        )
 
 
 def _roots(export: Export) -> DataRoots:

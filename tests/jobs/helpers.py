@@ -20,7 +20,7 @@ def edit(jobs, job_id="job", request_id=None, **options):
 
 def batch(jobs, step, peek=False, job_id="job"):
     batches = jobs.with_job(job_id, lambda job: one_batch(job, step, 0, 1, peek))
-    return read_batch(memoryview(encode_batch(batches)))
+    return read_batch(encode_batch(batches))
 
 
 def samples(*arguments, **options):

@@ -1704,14 +1704,20 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BATCHES_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The `data` of each, end to end. A batch's length is the last of its `ends`."""
     @property
-    def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Batch]: ...
+    def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Batch]:
+        """Consecutive steps, each without its `data`."""
+
     def __init__(
         self,
         *,
         batches: collections.abc.Iterable[global___Batch] | None = ...,
+        data: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "data", b"data"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 

@@ -21,7 +21,9 @@ from mixfeed_server.jobs.stream import Stream
 from mixfeed_server.order import MAX_POSITION
 
 _PREFETCH_BYTES = 2**25
-_BYTES_PER_READ = 2**23  # several small batches in one message cost far less than one in each
+# Several batches in one message cost far less than one in each, while they fit the processor's
+# cache. But each file of a read is opened and checked, so reads over many files should be longer.
+_BYTES_PER_READ, _MOST_BYTES_PER_READ, _BYTES_PER_FILE = 2**23, 2**24, 2**14
 
 Claim = Callable[[int, int], int]
 """Is told a batch's bytes and how many are wanted, and returns for how many there is room."""
@@ -36,7 +38,7 @@ class Batches:
     rank: int
     world_size: int
     plan: Plan
-    samples: list[Samples]
+    samples: Samples
 
 
 class Engine:
@@ -121,7 +123,10 @@ class Engine:
         self.check_step(steps.start)
         batch_bytes = self.check_rank(steps.start, rank, world_size)
         stop = min(steps.stop, self.course.last_step + 1, self.course.max_steps or steps.stop)
-        most = max(1, min(_BYTES_PER_READ, self.prefetch_bytes) // batch_bytes)
+        wanted = min(
+            max(_BYTES_PER_READ, _BYTES_PER_FILE * self._gatherer.part_count), _MOST_BYTES_PER_READ
+        )
+        most = max(1, min(wanted, self.prefetch_bytes) // batch_bytes)
         steps = range(steps.start, stop)[:most]
         return self.planner.plan(
             steps[: claim(batch_bytes, len(steps))] if claim else steps, rank, world_size
@@ -139,7 +144,7 @@ class Engine:
         if look_ahead:
             self._lookahead.prepare(plan)
         samples = self._gatherer.gather(plan, self.course.dtype(steps.start))
-        return Batches(self, steps[: len(samples)], rank, world_size, plan, samples)
+        return Batches(self, steps[: len(samples.stops)], rank, world_size, plan, samples)
 
     @cached_property
     def _lookahead(self) -> Lookahead:

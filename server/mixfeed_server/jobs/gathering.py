@@ -12,6 +12,7 @@ from mixfeed_server.datasets.reading.grouping import slots_by_group
 from mixfeed_server.datasets.reading.reader import Reader
 from mixfeed_server.datasets.reading.scattered_reads import Bytes
 from mixfeed_server.datasets.reading.shelf import Shelf
+from mixfeed_server.jobs.parcel import Parcel
 from mixfeed_server.jobs.planner import Plan
 from mixfeed_server.jobs.recipe import Ingredient, Spec
 from mixfeed_server.jobs.sizes import check_batch_bytes
@@ -19,11 +20,15 @@ from mixfeed_server.order.hashing import Ints
 
 
 class Samples(NamedTuple):
-    """One batch's samples end to end, and where each of them ends."""
+    """Consecutive batches' samples end to end, and for each batch what the protocol says of them."""
 
-    data: memoryview
-    ends: bytes  # as the protocol packs them, like the next
-    document_starts: bytes = b""
+    parcel: Parcel
+    stops: list[int]  # where it ends in the parcel
+    ends: list[bytes]
+    document_starts: list[bytes]
+
+    def of_each_batch(self) -> list[memoryview]:
+        return _cut(self.parcel.contents(), self.stops)
 
 
 class Gatherer:
@@ -33,7 +38,11 @@ class Gatherer:
         self._width = self._stride + spec.overlap
         self._shelf = Shelf(len(datasets), self._reader)
 
-    def gather(self, plan: Plan, dtype: str) -> list[Samples]:
+    @property
+    def part_count(self) -> int:
+        return self._shelf.part_count
+
+    def gather(self, plan: Plan, dtype: str) -> Samples:
         """Return the samples of each of the plan's steps."""
         try:
             return self._read(plan.datasets, plan.indices, dtype)
@@ -51,40 +60,37 @@ class Gatherer:
                 raise DatasetChanged(f"Dataset {dataset.name!r}: {error}") from None
         return self._read(plan.datasets, plan.indices, dtype)
 
-    def _read(self, datasets: Ints, indices: Ints, dtype: str) -> list[Samples]:
+    def _read(self, datasets: Ints, indices: Ints, dtype: str) -> Samples:
         return self._tokens(datasets, indices, dtype) if dtype else self._records(datasets, indices)
 
-    def _tokens(self, datasets: Ints, indices: Ints, dtype: str) -> list[Samples]:
-        steps, batch_size = indices.shape
-        tokens = np.empty((steps * batch_size, self._width), np.dtype(dtype).newbyteorder("<"))
+    def _tokens(self, datasets: Ints, indices: Ints, dtype: str) -> Samples:
+        (steps, batch_size), kind = indices.shape, np.dtype(dtype).newbyteorder("<")
+        ends = np.arange(1, batch_size + 1, dtype="<i8") * (self._width * kind.itemsize)
+        stops = (np.arange(1, steps + 1) * ends[-1]).tolist()
+        parcel = Parcel(stops[-1], indices.size)
+        tokens = parcel.contents().view(kind).reshape(-1, self._width)
         marked = self._shelf.read_windows(datasets.ravel(), indices.ravel() * self._stride, tokens)
-        ends = (np.arange(1, batch_size + 1) * tokens[0].nbytes).astype("<i8").tobytes()
-        owners, places = np.divmod(marked, batch_size * self._width)
-        documents = _cut(
-            places.astype("<i4").view(np.uint8), 4 * owners.searchsorted(np.arange(1, steps + 1))
-        )
-        batches = _cut(
-            tokens.view(np.uint8).ravel(), np.arange(1, steps + 1) * (tokens.nbytes // steps)
-        )
-        return [
-            Samples(data, ends, bytes(each)) for data, each in zip(batches, documents, strict=True)
-        ]
+        documents = [b""] * steps
+        if len(marked):
+            owners, places = np.divmod(marked, batch_size * self._width)
+            counts = owners.searchsorted(np.arange(1, steps + 1))
+            documents = list(
+                map(bytes, _cut(places.astype("<i4").view(np.uint8), (4 * counts).tolist()))
+            )
+        return Samples(parcel, stops, [ends.tobytes()] * steps, documents)
 
-    def _records(self, datasets: Ints, indices: Ints) -> list[Samples]:
+    def _records(self, datasets: Ints, indices: Ints) -> Samples:
         records = self._shelf.find_records(datasets.ravel(), indices.ravel())
         ends = records.lengths.reshape(indices.shape).cumsum(axis=1).astype("<i8", copy=False)
-        stops = records.lengths.cumsum()
-        data = np.empty(check_batch_bytes(int(stops[-1])), np.uint8)
-        records.read_into(data, stops - records.lengths)
-        return [
-            Samples(batch, own.tobytes())
-            for batch, own in zip(_cut(data, ends[:, -1].cumsum()), ends, strict=True)
-        ]
+        stops = ends[:, -1].cumsum().tolist()
+        parcel = Parcel(check_batch_bytes(stops[-1]), indices.size)
+        records.read_into(parcel.contents(), records.lengths.cumsum() - records.lengths)
+        return Samples(parcel, stops, [each.tobytes() for each in ends], [b""] * len(stops))
 
     def _reader(self, number: int) -> Reader:
         return self._library.reader(self._datasets[number].name, self._datasets[number].fingerprint)
 
 
-def _cut(data: Bytes, stops: Ints) -> list[memoryview]:
-    whole, edges = data.data, [0, *stops.tolist()]
-    return [whole[start:stop] for start, stop in itertools.pairwise(edges)]
+def _cut(data: Bytes, stops: list[int]) -> list[memoryview]:
+    whole = data.data
+    return [whole[start:stop] for start, stop in itertools.pairwise([0, *stops])]

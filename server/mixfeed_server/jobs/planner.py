@@ -15,6 +15,7 @@ from mixfeed_server.order.slicing import share
 
 # Planning takes some hundreds of NumPy calls, whether for one position or for thousands.
 _POSITIONS_PER_PLAN = 8192
+_MOST_PLANS = 3  # for one read, and fewer than are kept for the other ranks
 
 
 class Plan(NamedTuple):
@@ -36,17 +37,19 @@ class Planner:
         self._locks = [threading.Lock() for _ in range(7)]
 
     def plan(self, steps: range, rank: int, world_size: int) -> Plan:
-        """Return a rank's samples for the first of the steps, and for as many more as come free."""
+        """Return a rank's samples for the first of the steps, and the others up to any change."""
         steady, size = self._course.steady(steps.start), self._course.global_batch_size(steps.start)
-        count = max(1, _POSITIONS_PER_PLAN // size)
-        row = (steps.start - steady.start) % count
-        first = steps.start - row
-        with self._locks[first // count % len(self._locks)]:
-            plan = self._plans.get(first) or self._plans.put(
-                first, self._make(range(first, min(first + count, steady.stop)), size)
-            )
-        columns = share(size, rank, world_size)
-        return Plan(*(array[row : row + len(steps), columns] for array in plan))
+        count, columns = max(1, _POSITIONS_PER_PLAN // size), share(size, rank, world_size)
+        start, stop, parts = steps.start, min(steps.stop, steady.stop), []
+        for first in range(start - (start - steady.start) % count, stop, count)[:_MOST_PLANS]:
+            with self._locks[first // count % len(self._locks)]:
+                plan = self._plans.get(first) or self._plans.put(
+                    first, self._make(range(first, min(first + count, steady.stop)), size)
+                )
+            parts.append([each[max(start - first, 0) : stop - first, columns] for each in plan])
+        return Plan(
+            *(parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True)))
+        )
 
     def _make(self, steps: range, size: int) -> Plan:
         start = self._course.positions(steps.start).start

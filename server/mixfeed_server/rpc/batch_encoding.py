@@ -16,27 +16,30 @@ from mixfeed_server.order.slicing import share
 
 def encode_batch(batches: Batches) -> bytes:
     """Return the only batch as a Batch message."""
-    ((data, rest),) = batch_parts(batches)
-    return b"".join([field_opening(pb.Batch.DATA_FIELD_NUMBER, len(data)), data, rest])
+    (rest,) = without_samples(batches)
+    parcel = batches.samples.parcel
+    return parcel.wrapped(_opening(pb.Batch.DATA_FIELD_NUMBER, parcel.byte_count), rest)
 
 
 def encode_stream_response(batches: Batches) -> bytes:
     """Return the batches as a StreamBatchesResponse message."""
-    pieces: list[bytes | memoryview] = []
-    for data, rest in batch_parts(batches):
-        opening = field_opening(pb.Batch.DATA_FIELD_NUMBER, len(data))
-        length = len(opening) + len(data) + len(rest)
-        pieces += [
-            field_opening(pb.StreamBatchesResponse.BATCHES_FIELD_NUMBER, length),
-            opening,
-            data,
-            rest,
-        ]
-    return b"".join(pieces)
+    kind, parcel = pb.StreamBatchesResponse, batches.samples.parcel
+    rest = [
+        field_opening(kind.BATCHES_FIELD_NUMBER, len(each)) + each
+        for each in without_samples(batches)
+    ]
+    return parcel.wrapped(_opening(kind.DATA_FIELD_NUMBER, parcel.byte_count), b"".join(rest))
 
 
-def batch_parts(batches: Batches) -> Iterator[tuple[memoryview, bytes]]:
-    """Yield each batch's samples, and its Batch message without them."""
+def _opening(number: int, byte_count: int) -> bytes:
+    """Open a field in eight bytes: an empty value, which the next replaces, and a long varint."""
+    empty = field_opening(number, 0)
+    length = [byte_count >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)]
+    return empty + empty[:1] + bytes([*length, byte_count >> 28])
+
+
+def without_samples(batches: Batches) -> Iterator[bytes]:
+    """Yield each batch's Batch message, less its `data`."""
     course, plan, first = batches.engine.course, batches.plan, batches.steps.start
     dtype, whole_step = course.dtype(first), course.positions(first)
     shared = pb.Batch(
@@ -50,9 +53,11 @@ def batch_parts(batches: Batches) -> Iterator[tuple[memoryview, bytes]]:
     position = whole_step[share(len(whole_step), batches.rank, batches.world_size)].start
     epochs, indices = plan.epochs.astype("<i8"), plan.indices.astype("<i8")
     paddings = plan.is_padding.sum(axis=1).tolist()
-    for row, ((data, ends, documents), names) in enumerate(
-        zip(batches.samples, _names(batches), strict=True)
-    ):
+    samples = batches.samples
+    rows = zip(
+        samples.of_each_batch(), samples.ends, samples.document_starts, _names(batches), strict=True
+    )
+    for row, (data, ends, documents, names) in enumerate(rows):
         own = pb.Batch(
             step=first + row,
             position=position + row * len(whole_step),
@@ -63,7 +68,7 @@ def batch_parts(batches: Batches) -> Iterator[tuple[memoryview, bytes]]:
             document_starts=documents,
             digest=digest_of(dtype, ends, data),
         )
-        yield data, shared + names + own.SerializeToString()
+        yield shared + names + own.SerializeToString()
 
 
 def _names(batches: Batches) -> Iterator[bytes]:

@@ -5,22 +5,24 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import TypeVar
 
 from mixfeed.errors import Overloaded
 
 _THREADS = 128
-_THREADS_PER_LANE = 3  # more would only fight over the interpreter lock
+_THREADS_PER_LANE = 3
 _MOST_WAITING_PER_LANE = 20_000
+# More threads at work only fight over the interpreter lock, and starve the event loop of it. One
+# that takes longer than this is likely waiting for a disk or the store, and no longer counts.
+_MOST_AT_WORK, _WORK_SECONDS = 2, 0.04
 
 _Result = TypeVar("_Result")
 
 
-@dataclass
 class _Lane:
-    turns: asyncio.Semaphore
-    calls: int = 0
+    def __init__(self) -> None:
+        self.threads, self.at_work = asyncio.Semaphore(_THREADS_PER_LANE), asyncio.Semaphore(1)
+        self.calls = 0
 
 
 class Threads:
@@ -28,40 +30,50 @@ class Threads:
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "call")
+        self._at_work = asyncio.Semaphore(_MOST_AT_WORK)
         self._lanes: dict[Hashable, _Lane] = {}
 
     async def run(
         self, key: Hashable, function: Callable[..., _Result], *arguments: object
     ) -> _Result:
-        lane = self._lanes.get(key) or self._lanes.setdefault(
-            key, _Lane(asyncio.Semaphore(_THREADS_PER_LANE))
-        )
+        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
         if lane.calls >= _MOST_WAITING_PER_LANE:
             raise Overloaded(f"The server has {lane.calls:,} such calls waiting already.")
         lane.calls += 1
+        held: list[asyncio.Semaphore] = []
+
+        def release(keep: int) -> None:
+            while len(held) > keep:
+                held.pop().release()
+
+        def leave() -> None:
+            release(keep=0)
+            lane.calls -= 1
+            if not lane.calls:
+                del self._lanes[key]
+
         try:
-            await lane.turns.acquire()
+            for semaphore in (lane.threads, lane.at_work, self._at_work):
+                await semaphore.acquire()
+                held.append(semaphore)
         except BaseException:
-            self._leave(key, lane)
+            leave()
             raise
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(_WORK_SECONDS, release, 1)
 
         def finish(work: asyncio.Future[_Result]) -> None:
             work.cancelled() or work.exception()  # its caller may have left
-            lane.turns.release()
-            self._leave(key, lane)
+            timer.cancel()
+            leave()
 
-        # The turn lasts as long as the thread works, even if the caller gives up.
-        work = asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)
+        # The thread is held as long as it runs, even if the caller gives up.
+        work = loop.run_in_executor(self._pool, function, *arguments)
         work.add_done_callback(finish)
         return await asyncio.shield(work)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-
-    def _leave(self, key: Hashable, lane: _Lane) -> None:
-        lane.calls -= 1
-        if not lane.calls:
-            del self._lanes[key]
 
 
 class Memory:

@@ -1,13 +1,15 @@
-"""Open files. They are read with pread, not mapped: truncating a mapped file kills its reader."""
+"""Open files."""
 
 import os
 import resource
 import weakref
 from contextlib import suppress
 
+from mixfeed_server.datasets.reading.mappings import map_file
 from mixfeed_server.datasets.storage.disk import stamp_of
 
 _MOST_FILES_WANTED = 2**16
+_USES_BEFORE_MAPPING = 3
 
 
 def allow_many_open_files() -> None:
@@ -30,9 +32,18 @@ class Handle:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        self._address = self._uses = 0
         weakref.finalize(self, os.close, descriptor)
         self.stamp = stamp_of(descriptor)
         self._signature = (self.stamp.byte_count, int(self.stamp.modified), self.stamp.ctime_ns)
+
+    def mapped(self) -> int:
+        """Return the address of the file's mapping, or 0. One that is soon closed gets none."""
+        if not self._address:
+            self._uses += 1
+            if self._uses == _USES_BEFORE_MAPPING:
+                self._address = map_file(self, self.descriptor, self.stamp.byte_count)
+        return self._address
 
     def read(self, offset: int, count: int) -> bytes:
         return os.pread(self.descriptor, count, offset)

@@ -8,10 +8,14 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from mixfeed.errors import MixfeedError
+from mixfeed_server.datasets.reading.grouping import slots_by_group
 from mixfeed_server.datasets.reading.handles import Handle, most_open
+from mixfeed_server.datasets.reading.mappings import copy_into
 from mixfeed_server.datasets.reading.ranges import Ranges
 from mixfeed_server.datasets.reading.scattered_reads import Bytes, read_into
 from mixfeed_server.order.hashing import Ints
+
+_FEWEST_TO_COPY = 32  # fewer are as quickly read
 
 _Result = TypeVar("_Result")
 
@@ -49,24 +53,37 @@ def read_many(opener_of: Callable[[int], Opener], owners: Ints, ranges: Ranges, 
     A shuffled batch touches about as many files as it has samples, so the work for each file is
     kept to opening and checking it. All else is done for many files at once.
     """
-    order = owners.argsort(kind="stable")
-    owners, (starts, counts, places) = owners[order], ranges.select(order)
-    edges = np.concatenate([[0], (owners[1:] != owners[:-1]).nonzero()[0] + 1, [len(owners)]])
+    distinct, numbers = np.unique(owners, return_inverse=True)
     at_once = most_open() // 8
-    for first in range(0, len(edges) - 1 if len(owners) else 0, at_once):
-        group = edges[first : first + at_once + 1]
-        openers = list(map(opener_of, owners[group[:-1]].tolist()))
-        handles, part = [opener.open() for opener in openers], slice(group[0], group[-1])
-        descriptors = np.array([handle.descriptor for handle in handles]).repeat(
-            group[1:] - group[:-1]
-        )
+    for first in range(0, len(distinct), at_once):
+        own, wanted = numbers, ranges
+        if len(distinct) > at_once:
+            is_now = numbers // at_once == first // at_once
+            own, wanted = numbers[is_now] - first, ranges.select(is_now)
+        openers = list(map(opener_of, distinct[first : first + at_once].tolist()))
+        handles = [opener.open() for opener in openers]
         with suppress(OSError, EOFError):
-            read_into(descriptors, out, places[part], starts[part], counts[part])
+            _read_all(handles, own, wanted, out)
             if all(handle.is_unchanged() for handle in handles):
                 continue
-        for opener, own in zip(openers, map(slice, group, group[1:]), strict=False):
-            read_one(opener, partial(_read_own, out, places[own], starts[own], counts[own]))
+        for number, slots in slots_by_group(own):
+            read_one(openers[number], partial(_read_own, wanted.select(slots), out))
 
 
-def _read_own(out: Bytes, places: Ints, offsets: Ints, counts: Ints, handle: Handle) -> None:
-    read_into(np.full(len(places), handle.descriptor), out, places, offsets, counts)
+def _read_all(handles: list[Handle], numbers: Ints, ranges: Ranges, out: Bytes) -> None:
+    table = np.array([(each.descriptor, each.stamp.byte_count, each.mapped()) for each in handles])
+    (descriptors, sizes, addresses), (starts, counts, places) = table[numbers].T, ranges
+    if starts.min() < 0 or counts.min() < 0 or (counts > sizes - starts).any():
+        raise EOFError
+    is_left = np.ones(len(starts), bool)
+    if len(mapped := addresses.nonzero()[0]) >= _FEWEST_TO_COPY:
+        is_left[mapped] = not copy_into(
+            out, places[mapped], (addresses + starts)[mapped], counts[mapped]
+        )
+    if is_left.any():
+        read_into(descriptors[is_left], out, places[is_left], starts[is_left], counts[is_left])
+
+
+def _read_own(ranges: Ranges, out: Bytes, handle: Handle) -> None:
+    starts, counts, places = ranges
+    read_into(np.full(len(places), handle.descriptor), out, places, starts, counts)

@@ -8,22 +8,19 @@ ordinary files it has done them when it returns. Where it is missing or forbidde
 import ctypes
 import errno
 import os
-import platform
 import queue
-import sys
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mixfeed_server.datasets.reading.system_calls import NUMBERS, call
 from mixfeed_server.order.hashing import Ints
 
 Bytes = NDArray[np.uint8]
 
 _FEWEST_TO_SUBMIT, _MOST_TO_SUBMIT = 16, 512
 _CONTEXTS = 8  # each takes from a quota that the whole machine shares
-# io_setup, io_submit, io_getevents
-_CALLS_BY_MACHINE = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
 # A struct iocb and a struct io_event, as 64-bit words. Opcode 0 is a read.
 _REQUEST_WORDS, _DESCRIPTOR, _ADDRESS, _COUNT, _OFFSET = 8, 2, 3, 4, 5
 _EVENT_WORDS, _RESULT = 4, 2
@@ -54,7 +51,7 @@ def _submit(out: Bytes, descriptors: Ints, places: Ints, offsets: Ints, counts: 
         context = _free_contexts().get_nowait()
     except queue.Empty:
         return False
-    _, io_submit, io_getevents = _CALLS_BY_MACHINE[platform.machine()]
+    assert NUMBERS
     requests = np.zeros((len(places), _REQUEST_WORDS), np.int64)
     requests[:, _DESCRIPTOR] = descriptors << 32
     requests[:, _ADDRESS] = out.ctypes.data + places
@@ -62,9 +59,9 @@ def _submit(out: Bytes, descriptors: Ints, places: Ints, offsets: Ints, counts: 
     pointers = requests.ctypes.data + np.arange(len(places)) * requests.strides[0]
     events = np.zeros((len(places), _EVENT_WORDS), np.int64)
 
-    submitted, done = _syscall(io_submit, context, len(places), pointers.ctypes.data), 0
+    submitted, done = call(NUMBERS.io_submit, context, len(places), pointers.ctypes.data), 0
     while (pending := submitted - done) > 0:  # the kernel must be done with `out` before we are
-        count = _syscall(io_getevents, context, pending, pending, events[done:].ctypes.data, 0)
+        count = call(NUMBERS.io_getevents, context, pending, pending, events[done:].ctypes.data, 0)
         if count < 0 and ctypes.get_errno() != errno.EINTR:
             return False  # and the context is not used again
         done += max(count, 0)
@@ -75,19 +72,9 @@ def _submit(out: Bytes, descriptors: Ints, places: Ints, offsets: Ints, counts: 
 @cache
 def _free_contexts() -> queue.SimpleQueue[int]:
     contexts: queue.SimpleQueue[int] = queue.SimpleQueue()
-    calls = _CALLS_BY_MACHINE.get(platform.machine())
-    if calls and sys.platform == "linux" and sys.maxsize > 2**32:
+    if NUMBERS:
         for _ in range(_CONTEXTS):
             context = ctypes.c_ulong(0)
-            if _syscall(calls[0], _MOST_TO_SUBMIT, ctypes.addressof(context)) == 0:
+            if call(NUMBERS.io_setup, _MOST_TO_SUBMIT, ctypes.addressof(context)) == 0:
                 contexts.put(context.value)
     return contexts
-
-
-def _syscall(*arguments: int) -> int:
-    return int(_libc().syscall(*map(ctypes.c_long, arguments)))
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)

@@ -67,6 +67,11 @@ class Shelf:
         nothing = Parts.of_file(np.zeros(0, np.int64), "", is_in_place=False)
         self._row = _Row(np.full(count, -1), nothing, np.zeros(1, np.int64), [], [])
 
+    @property
+    def part_count(self) -> int:
+        """How many files and blocks the datasets that were read so far have."""
+        return len(self._row.files)
+
     def find_records(self, datasets: Ints, indices: Ints) -> Records:
         row, items = self._place(datasets, indices)
         parts = row.edges.searchsorted(items, side="right") - 1

@@ -1,0 +1,32 @@
+"""The memory that samples are read into, which then becomes the outgoing message uncopied."""
+
+import io
+
+import numpy as np
+
+from mixfeed_server.datasets.reading.scattered_reads import Bytes
+
+OPENING_BYTES = 8  # enough for a field's opening, and it keeps tokens aligned
+_ROOM_PER_SAMPLE = 64
+
+
+class Parcel:
+    """gRPC sends only `bytes`. A BytesIO can be filled in place, and gives its own away."""
+
+    def __init__(self, byte_count: int, sample_count: int) -> None:
+        self.byte_count, self._file = byte_count, io.BytesIO()
+        # Room for what will follow the samples, since growing later could move them.
+        self._file.seek(OPENING_BYTES + byte_count + _ROOM_PER_SAMPLE * sample_count)
+        self._file.write(b"\0")
+
+    def contents(self) -> Bytes:
+        """No such array may be alive when `wrapped` is called."""
+        return np.frombuffer(self._file.getbuffer(), np.uint8, self.byte_count, OPENING_BYTES)
+
+    def wrapped(self, opening: bytes, ending: bytes) -> bytes:
+        assert len(opening) == OPENING_BYTES
+        for offset, part in ((0, opening), (OPENING_BYTES + self.byte_count, ending)):
+            self._file.seek(offset)
+            self._file.write(part)
+        self._file.truncate()
+        return self._file.getvalue()
