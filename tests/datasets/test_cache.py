@@ -8,6 +8,7 @@ import pytest
 
 from mixfeed_server.datasets.reading.cache import Cache
 from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
+from mixfeed_server.datasets.reading.openers import read_one
 from tests.datasets.reading import add, document_starts, read_all
 from tests.support.data import jsonl, rows, write, write_jsonl, write_megatron
 
@@ -28,7 +29,7 @@ def test_the_least_recently_used_entries_make_room(tmp_path):
     cache.put(key(3), b"x" * 4000)
     assert sorted(os.listdir(tmp_path)) == [key(0), key(2), key(3)]
     cache.offer(key(4), b"x")  # they are all in use
-    assert cache.put(key(5), b"y" * 20_000).read([0], [2]) == [b"yy"]  # too large to keep
+    assert cache.put(key(5), b"y" * 20_000).read(0, 2) == b"yy"  # too large to keep
     assert sorted(os.listdir(tmp_path)) == [key(0), key(2), key(3)]
 
     write(tmp_path / "left by a crash.draft", b"x")
@@ -55,11 +56,11 @@ def test_eviction_spoils_no_read_and_hides_no_damage(tmp_path, is_damaged):
             entry.write_bytes(b"evil" + entry.read_bytes()[4:])
             os.utime(entry, ns=(before.st_atime_ns, before.st_mtime_ns))
         cache.put(key(1), b"other")
-        seen.extend(handle.read([0], [4]))
+        seen.append(handle.read(0, 4))
         return seen[-1]
 
-    piece = Piece(key(0), lambda: cache.put(key(0), b"good"))
-    assert Fetcher(cache).read(piece, read_during_eviction) == b"good"
+    piece = Piece(Fetcher(cache), key(0), lambda: cache.put(key(0), b"good"))
+    assert read_one(piece, read_during_eviction) == b"good"
     assert seen == [b"evil"] * is_damaged + [b"good"]
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import struct
 import subprocess
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from itertools import pairwise
 from pathlib import Path
 
@@ -79,7 +79,13 @@ def test_a_token_batch_and_its_seeds(shell, client):
 
 
 def test_a_loader_streams_and_reports(shell):
-    batches = json.loads(shell("jq --slurp '[.[].batches[]]' stream.json"))
+    batches = []
+    for response in json.loads(shell("jq --slurp . stream.json")):
+        data = b64decode(response["data"])
+        for batch in response["batches"]:
+            length = int.from_bytes(b64decode(batch["ends"])[-8:], "little")
+            batches.append(batch | {"data": b64encode(data[:length])})
+            data = data[length:]
     assert [batch["step"] for batch in batches] == ["0", "1"]
     assert list(map(digest_of, batches)) == [batch["digest"] for batch in batches]
 

@@ -62,7 +62,7 @@ def test_an_unreachable_store_is_named_without_its_password(tmp_path):
     ("flags", "message"),
     [
         (["--listen", "7447"], "is not HOST:PORT"),
-        (["--listen", "0.0.0.0:0"], "Add --insecure"),
+        (["--listen", "0.0.0.0:0"], "add --insecure"),
         (["--data-root", "/no/such/folder"], "'/no/such/folder' is not a folder"),
         (["--state-dir", "/dev/null"], "Cannot use the state folder"),
         (["--store", "postgres://127.0.0.1"], "not a Redis URL"),

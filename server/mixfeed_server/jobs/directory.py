@@ -64,7 +64,7 @@ class Directory:
         except (JobGone, StateMismatch):
             pass
         except InvalidArgument:  # another server may have changed the batch size
-            if job.store_is_down:
+            if job.store_outage:
                 raise
         return action(self.fresh(job_id))
 
@@ -75,7 +75,7 @@ class Directory:
             return self.fresh(job_id)
         if time.monotonic() - slot.checked_at < _REREAD_SECONDS:
             return job
-        if not job.store_is_down:
+        if not job.store_outage:
             with slot.lock, suppress(Unavailable):
                 if slot.job and time.monotonic() - slot.checked_at < _REREAD_SECONDS:
                     return slot.job
@@ -101,10 +101,10 @@ class Directory:
             else:
                 slot.job = None
                 slot.job = Job(JobSpace(self.store, job_id, uid), self.library)
-        except Unavailable:
+        except Unavailable as error:
             slot.checked_at = time.monotonic()
             if slot.job:
-                slot.job.store_is_down = True
+                slot.job.store_outage = str(error)
             raise
         except NotFound:
             slot.job = None

@@ -20,7 +20,7 @@ from mixfeed_server.order.hashing import Ints
 
 
 class Samples(NamedTuple):
-    """Consecutive batches' samples end to end, and for each batch what the protocol says of them."""
+    """Consecutive batches' samples end to end, and for each batch where its own lie."""
 
     parcel: Parcel
     stops: list[int]  # where it ends in the parcel

@@ -34,7 +34,7 @@ class Job:
     def __init__(self, space: JobSpace, library: Library) -> None:
         self.job_id, self.uid, self.space, self.library = space.job_id, space.uid, space, library
         self._recipe, self._raw_recipe = space.read(RECIPE, Recipe)
-        self.store_is_down = False
+        self.store_outage = ""  # what went wrong, until the store answers again
         self.cursor_writer = CursorWriter(space)
         self._marks = Marks(space)
         self._head_lock = threading.RLock()
@@ -67,7 +67,7 @@ class Job:
                     engine.course.extended(added) if follows else self._read_course(head)
                 )
             view = self.view = View(head, raw_head, engine)
-        self.store_is_down = False
+        self.store_outage = ""
         return view
 
     def read_cursor(self) -> StoredCursor:
@@ -152,18 +152,18 @@ class Job:
         while (view := self.view).engine is engine:
             head = view.head
             is_enough = head.seal >= wanted and head.has_had_loader >= by_loader
-            if served <= head.seal and (is_enough or self.store_is_down):
+            if served <= head.seal and (is_enough or self.store_outage):
                 return True
-            if self.store_is_down:  # a thread that waited for it would hold up sealed steps
-                raise Unavailable(f"The store cannot be used, and step {served} is not sealed.")
+            if self.store_outage:  # a thread that waited for it would hold up sealed steps
+                raise Unavailable(self.store_outage)
             seal = max(wanted, served, head.seal)
             raised = replace(head, seal=seal, has_had_loader=by_loader or head.has_had_loader)
             marks = self._marks.unsaved(engine.course.positions(seal).start)
             try:
                 if self._replace_head(view, raised, marks):
                     self._marks.saved(marks)
-            except Unavailable:
-                self.store_is_down = True
+            except Unavailable as error:
+                self.store_outage = str(error)
                 if served > head.seal:
                     raise
         return False
