@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from mixfeed.connection import Connection, lane_of
-from mixfeed.errors import MixfeedError, Unavailable
+from mixfeed.errors import Unavailable
 from mixfeed.patience import Patience, pause_after
 from mixfeed.prefetcher import Place
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
@@ -84,7 +84,7 @@ class Reporter:
                 with self._lock:
                     self._outage = str(error)
                     self._changed.wait_for(lambda: self._is_stopped, pause_after(failures))
-            except MixfeedError as error:
+            except Exception as error:  # or a flush would wait for a thread that is gone
                 self._give_up(str(error))
 
     def _report(self) -> None:

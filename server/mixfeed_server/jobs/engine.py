@@ -144,7 +144,10 @@ class Engine:
         if look_ahead:
             self._lookahead.prepare(plan)
         samples = self._gatherer.gather(plan, self.course.dtype(steps.start))
-        return Batches(self, steps[: len(samples.stops)], rank, world_size, plan, samples)
+        count = len(samples.stops)
+        return Batches(
+            self, steps[:count], rank, world_size, Plan(*(each[:count] for each in plan)), samples
+        )
 
     @cached_property
     def _lookahead(self) -> Lookahead:

@@ -1,7 +1,9 @@
 """Reads the samples that a plan names."""
 
 import itertools
+from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ from mixfeed_server.jobs.planner import Plan
 from mixfeed_server.jobs.recipe import Ingredient, Spec
 from mixfeed_server.jobs.sizes import check_batch_bytes
 from mixfeed_server.order.hashing import Ints
+
+_MOST_BYTES_OF_SEVERAL = 2**25
 
 
 class Samples(NamedTuple):
@@ -43,33 +47,34 @@ class Gatherer:
         return self._shelf.part_count
 
     def gather(self, plan: Plan, dtype: str) -> Samples:
-        """Return the samples of each of the plan's steps."""
-        try:
-            return self._read(plan.datasets, plan.indices, dtype)
-        except DatasetChanged:
-            self._shelf = Shelf(len(self._datasets), self._reader)
+        """Return the samples of the plan's first step, and of the others unless they are huge."""
+        with suppress(DatasetChanged):
+            return self._read(self._shelf, plan.datasets, plan.indices, dtype)
         # The same files may have been given new paths. If not, this finds the dataset to blame.
-        for number, slots in slots_by_group(plan.datasets.ravel()):
+        shelf = Shelf(len(self._datasets), self._reader)
+        datasets, indices = plan.datasets.reshape(1, -1), plan.indices.reshape(1, -1)
+        for number, slots in slots_by_group(datasets[0]):
             dataset = self._datasets[number]
             self._library.forget_reader(dataset.name, dataset.fingerprint)
             try:
-                self._read(
-                    plan.datasets.ravel()[None, slots], plan.indices.ravel()[None, slots], dtype
-                )
+                self._read(shelf, datasets[:, slots], indices[:, slots], dtype)
             except DatasetChanged as error:
                 raise DatasetChanged(f"Dataset {dataset.name!r}: {error}") from None
-        return self._read(plan.datasets, plan.indices, dtype)
+        self._shelf = shelf
+        return self._read(shelf, plan.datasets, plan.indices, dtype)
 
-    def _read(self, datasets: Ints, indices: Ints, dtype: str) -> Samples:
-        return self._tokens(datasets, indices, dtype) if dtype else self._records(datasets, indices)
+    def _read(self, shelf: Shelf, datasets: Ints, indices: Ints, dtype: str) -> Samples:
+        if dtype:
+            return self._tokens(shelf, datasets, indices, dtype)
+        return self._records(shelf, datasets, indices)
 
-    def _tokens(self, datasets: Ints, indices: Ints, dtype: str) -> Samples:
+    def _tokens(self, shelf: Shelf, datasets: Ints, indices: Ints, dtype: str) -> Samples:
         (steps, batch_size), kind = indices.shape, np.dtype(dtype).newbyteorder("<")
         ends = np.arange(1, batch_size + 1, dtype="<i8") * (self._width * kind.itemsize)
         stops = (np.arange(1, steps + 1) * ends[-1]).tolist()
         parcel = Parcel(stops[-1], indices.size)
         tokens = parcel.contents().view(kind).reshape(-1, self._width)
-        marked = self._shelf.read_windows(datasets.ravel(), indices.ravel() * self._stride, tokens)
+        marked = shelf.read_windows(datasets.ravel(), indices.ravel() * self._stride, tokens)
         documents = [b""] * steps
         if len(marked):
             owners, places = np.divmod(marked, batch_size * self._width)
@@ -79,10 +84,13 @@ class Gatherer:
             )
         return Samples(parcel, stops, [ends.tobytes()] * steps, documents)
 
-    def _records(self, datasets: Ints, indices: Ints) -> Samples:
-        records = self._shelf.find_records(datasets.ravel(), indices.ravel())
+    def _records(self, shelf: Shelf, datasets: Ints, indices: Ints) -> Samples:
+        records = shelf.find_records(datasets.ravel(), indices.ravel())
         ends = records.lengths.reshape(indices.shape).cumsum(axis=1).astype("<i8", copy=False)
         stops = ends[:, -1].cumsum().tolist()
+        # The count of steps went by the mean size of a record, and these may be far larger.
+        if (steps := max(bisect_right(stops, _MOST_BYTES_OF_SEVERAL), 1)) < len(stops):
+            return self._records(shelf, datasets[:steps], indices[:steps])
         parcel = Parcel(check_batch_bytes(stops[-1]), indices.size)
         records.read_into(parcel.contents(), records.lengths.cumsum() - records.lengths)
         return Samples(parcel, stops, [each.tobytes() for each in ends], [b""] * len(stops))

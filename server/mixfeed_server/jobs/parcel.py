@@ -20,13 +20,15 @@ class Parcel:
         self._file.write(b"\0")
 
     def contents(self) -> Bytes:
-        """No such array may be alive when `wrapped` is called."""
         return np.frombuffer(self._file.getbuffer(), np.uint8, self.byte_count, OPENING_BYTES)
 
     def wrapped(self, opening: bytes, ending: bytes) -> bytes:
         assert len(opening) == OPENING_BYTES
-        for offset, part in ((0, opening), (OPENING_BYTES + self.byte_count, ending)):
-            self._file.seek(offset)
-            self._file.write(part)
+        try:
+            for offset, part in ((0, opening), (OPENING_BYTES + self.byte_count, ending)):
+                self._file.seek(offset)
+                self._file.write(part)
+        except BufferError:  # the traceback of a read that was retried still holds the contents
+            return b"".join([opening, self.contents().data, ending])
         self._file.truncate()
         return self._file.getvalue()

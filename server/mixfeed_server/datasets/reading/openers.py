@@ -16,6 +16,7 @@ from mixfeed_server.datasets.reading.scattered_reads import Bytes, read_into
 from mixfeed_server.order.hashing import Ints
 
 _FEWEST_TO_COPY = 32  # fewer are as quickly read
+_MOST_BYTES_TO_COPY = 2**13 + 8  # what is not in memory comes a page at a time; a read is one go
 
 _Result = TypeVar("_Result")
 
@@ -76,7 +77,10 @@ def _read_all(handles: list[Handle], numbers: Ints, ranges: Ranges, out: Bytes) 
     if starts.min() < 0 or counts.min() < 0 or (counts > sizes - starts).any():
         raise EOFError
     is_left = np.ones(len(starts), bool)
-    if len(mapped := addresses.nonzero()[0]) >= _FEWEST_TO_COPY:
+    if (
+        len(mapped := np.flatnonzero((addresses != 0) & (counts <= _MOST_BYTES_TO_COPY)))
+        >= _FEWEST_TO_COPY
+    ):
         is_left[mapped] = not copy_into(
             out, places[mapped], (addresses + starts)[mapped], counts[mapped]
         )
