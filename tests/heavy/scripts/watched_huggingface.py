@@ -23,8 +23,8 @@ rows = []
 build_batch = Batch.__init__
 
 
-def receive(batch, serialised):
-    build_batch(batch, serialised)
+def receive(batch, *arguments):
+    build_batch(batch, *arguments)
     log["received"].append(batch.step)
 
 
