@@ -70,3 +70,8 @@ def server(tmp_path, data, store_url):
 def client(server):
     with server.client() as client:
         yield client
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on tests' names, and a gzip or zip file holds the time it was made."""
+    return argname if isinstance(val, bytes) else None
