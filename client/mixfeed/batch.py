@@ -34,12 +34,8 @@ class Batch:
 
     def __init__(self, data: bytearray | memoryview, message: pb.Batch) -> None:
         """`data` can be written to, and the message has all else."""
-        self._data, self._message, self._ends, self._dtype = (
-            data,
-            message,
-            message.ends,
-            message.dtype,
-        )
+        self._data, self._message = data, message
+        self._ends, self._dtype = message.ends, message.dtype
         self.step, self.rank, self.world_size = message.step, message.rank, message.world_size
         self.position, self.digest, self.byte_count = message.position, message.digest, len(data)
 
@@ -142,8 +138,7 @@ class Batch:
         """Return a record job's samples, decoded."""
         if self._dtype:
             raise _WrongKind("This batch holds tokens, not records. Use batch.tokens.")
-        data, edges = memoryview(self._data), [0, *_unpacked(self._ends, "<i8")]
-        return decode_records([data[start:end] for start, end in itertools.pairwise(edges)])
+        return decode_records(memoryview(self._data), _unpacked(self._ends, "<i8"))
 
     def _part(self, start: int, stop: int) -> "Batch":
         whole, edges = self._message, np.frombuffer(bytes(8) + self._ends, "<i8")[start : stop + 1]
@@ -169,22 +164,22 @@ class _WrongKind(InvalidArgument, AttributeError):
 
 def read_batch(serialised: bytes) -> Batch:
     data, rest = take_field(writable(serialised), pb.Batch.DATA_FIELD_NUMBER)
-    return _checked(data, pb.Batch.FromString(rest))
+    return _checked(Batch(data, pb.Batch.FromString(rest)))
 
 
 def read_stream_response(serialised: bytes) -> list[tuple[Batch, str]]:
     """Return each batch, with the history hash of the step after it."""
     data, rest = take_field(writable(serialised), pb.StreamBatchesResponse.DATA_FIELD_NUMBER)
-    batches, stop = [], 0
-    for message in pb.StreamBatchesResponse.FromString(rest).batches:
-        start, stop = stop, stop + int.from_bytes(message.ends[-8:], "little")
-        batches.append((_checked(data[start:stop], message), message.next_history_hash))
-    return batches
+    messages = list(pb.StreamBatchesResponse.FromString(rest).batches)
+    stops = itertools.accumulate(int.from_bytes(each.ends[-8:], "little") for each in messages)
+    parts = [data[start:stop] for start, stop in itertools.pairwise([0, *stops])]
+    batches = list(map(Batch, parts, messages))
+    # Last, and apart: hashing a batch sweeps the interpreter out of the processor's cache.
+    return [(_checked(batch), batch._message.next_history_hash) for batch in batches]
 
 
-def _checked(data: memoryview, message: pb.Batch) -> Batch:
-    batch = Batch(data, message)
-    if digest_of(batch._dtype, batch._ends, data) != batch.digest:
+def _checked(batch: Batch) -> Batch:
+    if digest_of(batch._dtype, batch._ends, batch._data) != batch.digest:
         raise Unavailable(f"Step {batch.step} was damaged on its way from the server.")
     return batch
 

@@ -234,7 +234,7 @@ class Client(Steering, Inspecting):
             mesh_dim: The name or names of the mesh's data-parallel dimensions.
             start_step: The default is the job's cursor. A loaded state overrides both.
             prefetch: The most batches to fetch ahead of the trainer. By default that is 16, and
-                grows while the trainer has to wait, to at most 256 batches or 32 MiB.
+                grows while the trainer has to wait, to at most 256 batches or 64 MiB.
             auto_commit: Report each step as trained when the next is asked for, or when the
                 loader's `with` block ends without an exception. It is on by default; with a
                 `group`, for one of the processes that share a rank.

@@ -6,9 +6,11 @@ can mix formats, and nothing is ever unpickled.
 
 import datetime
 import io
+import itertools
 import json
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -19,7 +21,8 @@ import numpy as np
 _MESSAGEPACK = 0xC1
 _MICROSECOND = datetime.timedelta(microseconds=1)
 
-decode_strict_json = msgspec.json.Decoder().decode
+_strict_json = msgspec.json.Decoder()
+decode_strict_json = _strict_json.decode
 
 # By MessagePack extension code: the type, and how it becomes text and back.
 _AS_TEXT: dict[int, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
@@ -38,11 +41,15 @@ _AS_TEXT: dict[int, tuple[type, Callable[[Any], str], Callable[[str], object]]] 
 _ARRAY, _NUMPY_SCALAR = 8, 9  # as .npy files
 
 
-def decode_records(records: Sequence[bytes | memoryview]) -> list[Any]:
-    try:
-        return list(map(decode_strict_json, records))  # the usual case, with no Python loop
-    except ValueError:
-        return list(map(decode_record, records))
+def decode_records(data: memoryview, ends: Sequence[int]) -> list[Any]:
+    """Decode records that stand end to end."""
+    # The usual case, in one call. JSON values end themselves, but for numbers: those that run
+    # together leave too few values.
+    with suppress(ValueError):
+        values = _strict_json.decode_lines(data)
+        if len(values) == len(ends):
+            return values
+    return [decode_record(data[start:end]) for start, end in itertools.pairwise([0, *ends])]
 
 
 def decode_record(record: bytes | memoryview) -> Any:

@@ -4,10 +4,13 @@ The library copies a bytes field into a message and out again, on both sides. Th
 serialised message may come in any order, so it can keep the small ones and leave the samples to us.
 """
 
+from functools import lru_cache
+
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
+@lru_cache(maxsize=256)
 def field_opening(number: int, byte_count: int) -> bytes:
     """Return what precedes the contents of a bytes or message field."""
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(byte_count)

@@ -19,7 +19,7 @@ class Owner:
 @pytest.mark.parametrize("count", [1, 1024, 1025, 3000])
 @pytest.mark.parametrize("order", [np.arange, np.random.default_rng(0).permutation])
 def test_each_range_lands_in_its_place_until_the_file_is_cut(tmp_path, count, order):
-    rng, owner, before = np.random.default_rng(count), Owner(), mappings._budget.bytes_left
+    rng, owner, before = np.random.default_rng(count), Owner(), mappings._allowance.bytes_left
     with write(tmp_path / "file", SAVED).open("rb") as file:
         address = mappings.map_file(owner, file.fileno(), len(SAVED))
     counts, offsets = rng.choice([1, 50, 50, 50], count), rng.integers(len(SAVED) - 50, size=count)
@@ -34,14 +34,14 @@ def test_each_range_lands_in_its_place_until_the_file_is_cut(tmp_path, count, or
     os.truncate(tmp_path / "file", 0)
     assert not mappings.copy_into(out, places, address + offsets, counts)
     del owner
-    assert mappings._budget.bytes_left >= before
+    assert mappings._allowance.bytes_left >= before
 
 
 @pytest.mark.parametrize("budget", [0, 2**30])
 def test_a_mapped_file_that_is_cut_short_is_an_error_and_no_crash(
     library, data, monkeypatch, budget
 ):
-    monkeypatch.setattr(mappings._budget, "bytes_left", budget)
+    monkeypatch.setattr(mappings._allowance, "bytes_left", budget)
     dataset, starts = (
         add(library, write_npy(data / "a.npy", np.arange(60_000, dtype="u2"))),
         range(0, 59_000, 99),

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mixfeed.records import decode_record
-from mixfeed_server.datasets.reading import openers
+from mixfeed_server.datasets.reading import openers, spans
+from mixfeed_server.datasets.reading.grouping import numbered
 from mixfeed_server.datasets.reading.shelf import Shelf
 from tests.datasets.reading import add
 from tests.support.data import jsonl, rows, write, write_megatron, write_npy
@@ -56,18 +57,29 @@ def test_windows_of_tokens(library, data):
         )
 
 
-def test_records(library, data):
+@pytest.mark.parametrize("room_for_spans", [0, 2**26])
+def test_records(library, data, monkeypatch, room_for_spans):
+    monkeypatch.setattr(spans._allowance, "bytes_left", room_for_spans)
     rng, expected = np.random.default_rng(0), [[], [], []]
     for number, place in np.ndindex(3, 4):
         own = rows(f"{number}/{place}", rng.choice([1, 20, 15_000]))
         write(data / f"{number}/{place}.jsonl", (gzip.compress if place % 2 else bytes)(jsonl(own)))
         expected[number] += own
-    datasets = rng.integers(3, size=500)
-    indices = rng.integers([len(expected[number]) for number in datasets])
-    found = shelved(library, data, 3).find_records(datasets, indices)
-    out, ends = np.empty(found.lengths.sum(), np.uint8), found.lengths.cumsum()
-    found.read_into(out, ends - found.lengths)
-    served = [decode_record(each.tobytes()) for each in np.split(out, ends[:-1])]
-    assert served == [
-        expected[number][index] for number, index in zip(datasets, indices, strict=True)
-    ]
+    shelf = shelved(library, data, 3)
+    for among, count in [(1, 3), (3, 5), (3, 500), (3, 500)]:  # ever more of it has been read
+        datasets = rng.integers(among, size=count)
+        indices = rng.integers([len(expected[number]) for number in datasets])
+        found = shelf.find_records(datasets, indices)
+        out, ends = np.empty(found.lengths.sum(), np.uint8), found.lengths.cumsum()
+        found.read_into(out, ends - found.lengths)
+        served = [decode_record(each.tobytes()) for each in np.split(out, ends[:-1])]
+        assert served == [
+            expected[number][index] for number, index in zip(datasets, indices, strict=True)
+        ]
+
+
+@pytest.mark.parametrize(("bound", "count"), [(1, 0), (1, 9), (50, 40), (10**9, 40)])
+def test_numbering_agrees_with_numpy(bound, count):
+    groups = np.random.default_rng(0).integers(bound, size=count)
+    for ours, theirs in zip(numbered(groups), np.unique(groups, return_inverse=True), strict=True):
+        assert ours.tolist() == theirs.tolist()

@@ -20,10 +20,9 @@ from mixfeed_server.jobs.sizes import check_batch_bytes, check_divides
 from mixfeed_server.jobs.stream import Stream
 from mixfeed_server.order import MAX_POSITION
 
-_PREFETCH_BYTES = 2**25
-# Several batches in one message cost far less than one in each, while they fit the processor's
-# cache. But each file of a read is opened and checked, so reads over many files should be longer.
-_BYTES_PER_READ, _MOST_BYTES_PER_READ, _BYTES_PER_FILE = 2**23, 2**24, 2**14
+# A read and its message cost about 2 ms whatever their size. A loader's window holds four, so
+# that one can be read, one sent, one checked and one trained on.
+_BYTES_PER_READ, _PREFETCH_BYTES = 2**24, 2**26
 
 Claim = Callable[[int, int], int]
 """Is told a batch's bytes and how many are wanted, and returns for how many there is room."""
@@ -123,10 +122,7 @@ class Engine:
         self.check_step(steps.start)
         batch_bytes = self.check_rank(steps.start, rank, world_size)
         stop = min(steps.stop, self.course.last_step + 1, self.course.max_steps or steps.stop)
-        wanted = min(
-            max(_BYTES_PER_READ, _BYTES_PER_FILE * self._gatherer.part_count), _MOST_BYTES_PER_READ
-        )
-        most = max(1, min(wanted, self.prefetch_bytes) // batch_bytes)
+        most = max(1, min(_BYTES_PER_READ, self.prefetch_bytes) // batch_bytes)
         steps = range(steps.start, stop)[:most]
         return self.planner.plan(
             steps[: claim(batch_bytes, len(steps))] if claim else steps, rank, world_size

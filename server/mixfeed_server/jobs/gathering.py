@@ -42,10 +42,6 @@ class Gatherer:
         self._width = self._stride + spec.overlap
         self._shelf = Shelf(len(datasets), self._reader)
 
-    @property
-    def part_count(self) -> int:
-        return self._shelf.part_count
-
     def gather(self, plan: Plan, dtype: str) -> Samples:
         """Return the samples of the plan's first step, and of the others unless they are huge."""
         with suppress(DatasetChanged):

@@ -1,5 +1,6 @@
 """The memory that samples are read into, which then becomes the outgoing message uncopied."""
 
+import ctypes
 import io
 
 import numpy as np
@@ -9,15 +10,20 @@ from mixfeed_server.datasets.reading.scattered_reads import Bytes
 OPENING_BYTES = 8  # enough for a field's opening, and it keeps tokens aligned
 _ROOM_PER_SAMPLE = 64
 
+# With no source, it leaves the bytes as they are. Zeroing them would take a tenth of a read.
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
 
 class Parcel:
     """gRPC sends only `bytes`. A BytesIO can be filled in place, and gives its own away."""
 
     def __init__(self, byte_count: int, sample_count: int) -> None:
-        self.byte_count, self._file = byte_count, io.BytesIO()
+        """The contents must be filled whole, or the parcel thrown away."""
         # Room for what will follow the samples, since growing later could move them.
-        self._file.seek(OPENING_BYTES + byte_count + _ROOM_PER_SAMPLE * sample_count)
-        self._file.write(b"\0")
+        room = OPENING_BYTES + byte_count + _ROOM_PER_SAMPLE * sample_count
+        self.byte_count, self._file = byte_count, io.BytesIO(_new_bytes(None, room))
 
     def contents(self) -> Bytes:
         return np.frombuffer(self._file.getbuffer(), np.uint8, self.byte_count, OPENING_BYTES)

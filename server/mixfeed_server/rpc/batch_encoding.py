@@ -4,6 +4,7 @@ Serialised messages can be joined, so what all the batches of a read share is se
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mixfeed.batch import digest_of
 from mixfeed.wire import field_opening
 from mixfeed_proto.v1 import mixfeed_pb2 as pb
 from mixfeed_server.jobs.engine import Batches
+from mixfeed_server.order.hashing import Ints
 from mixfeed_server.order.slicing import share
 
 
@@ -51,24 +53,37 @@ def without_samples(batches: Batches) -> Iterator[bytes]:
         overlap=course.spec.overlap,
     ).SerializeToString()
     position = whole_step[share(len(whole_step), batches.rank, batches.world_size)].start
-    epochs, indices = plan.epochs.astype("<i8"), plan.indices.astype("<i8")
-    paddings = plan.is_padding.sum(axis=1).tolist()
     samples = batches.samples
+    # First, and apart: hashing a batch sweeps the interpreter out of the processor's cache.
+    digests = list(map(partial(digest_of, dtype), samples.ends, samples.of_each_batch()))
     rows = zip(
-        samples.of_each_batch(), samples.ends, samples.document_starts, _names(batches), strict=True
+        _names(batches),
+        _packed_rows(plan.epochs, "<i8"),
+        _packed_rows(plan.indices, "<i8"),
+        samples.ends,
+        plan.is_padding.sum(axis=1).tolist(),
+        samples.document_starts,
+        digests,
+        strict=True,
     )
-    for row, (data, ends, documents, names) in enumerate(rows):
+    for row, (names, epochs, indices, ends, padding, documents, digest) in enumerate(rows):
         own = pb.Batch(
             step=first + row,
             position=position + row * len(whole_step),
-            epochs=epochs[row].tobytes(),
-            indices=indices[row].tobytes(),
+            epochs=epochs,
+            indices=indices,
             ends=ends,
-            padding=paddings[row],
+            padding=padding,
             document_starts=documents,
-            digest=digest_of(dtype, ends, data),
+            digest=digest,
         )
         yield shared + names + own.SerializeToString()
+
+
+def _packed_rows(numbers: Ints, dtype: str) -> list[bytes]:
+    rows = np.ascontiguousarray(numbers, dtype)
+    packed: list[bytes] = rows.view(f"V{rows[0].nbytes}").ravel().tolist()
+    return packed
 
 
 def _names(batches: Batches) -> Iterator[bytes]:
@@ -77,7 +92,7 @@ def _names(batches: Batches) -> Iterator[bytes]:
     opening = field_opening(pb.Batch.DATASETS_FIELD_NUMBER, 4 * numbers.shape[1])
     if len(datasets) <= numbers.shape[1]:
         names = pb.Batch(dataset_names=[each.name for each in datasets]).SerializeToString()
-        return (names + opening + row.tobytes() for row in numbers.astype("<u4"))
+        return (names + opening + row for row in _packed_rows(numbers, "<u4"))
     places = opening + np.arange(numbers.shape[1], dtype="<u4").tobytes()
     by_sample = batches.engine.names[numbers].tolist()
     return (pb.Batch(dataset_names=row).SerializeToString() + places for row in by_sample)

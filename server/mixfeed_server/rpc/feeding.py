@@ -65,22 +65,36 @@ class Feeding:
 
     async def stream_batches(self, first: pb.StreamBatchesRequest, call: Call) -> None:
         start, window = first.start, _Window(first.until_step)
-        claim = self._claim(share := _Share("train", start.job_id), call)
+        share = _Share("train", start.job_id)
         feed = Feed(first.rank, first.world_size, start.step, start.history_hash, start.identity)
+        # One message is read while the one before is sent, and each needs its room.
+        claim, next_claim = self._claim(share, call), self._claim(share, call)
+        ahead: asyncio.Task[bytes] | None = None
 
-        def read(job: Job) -> Batches:
-            return feed.next_batches(job, window.until_step, claim.take)
+        async def read(claim: Claim) -> bytes:
+            call.authorise()
+            return await self._read(
+                share,
+                lambda job: feed.next_batches(job, window.until_step, claim.take),
+                encode_stream_response,
+            )
 
         follower = asyncio.create_task(window.follow(call.later_requests))
         self._windows.add(window)
         try:
-            while await self._is_wanted(feed.step, window):
-                call.authorise()
-                await call.send(await self._read(share, read, encode_stream_response))
+            while ahead or await self._is_wanted(feed.step, window):
+                message, ahead = await (ahead or read(claim)), None
+                if feed.step < window.until_step and claim.leaves_room and not self._is_draining:
+                    ahead = asyncio.create_task(read(next_claim))
+                await call.send(message)
+                del message
                 claim.release()
+                claim, next_claim = next_claim, claim
         finally:
             self._windows.remove(window)
             follower.cancel()
+            if ahead and not ahead.cancel() and not ahead.cancelled():
+                ahead.exception()  # there is no one left to tell
 
     def drain(self) -> None:
         """End each stream after its present message. Its client resumes on the next server."""

@@ -100,12 +100,16 @@ class Claim:
         limit = memory.limit
         self._limits = {"server": limit, ("job", job): limit // 2, ("client", peer): limit // 8}
 
+    @property
+    def leaves_room(self) -> bool:
+        """Whether as much again would fit."""
+        return self._room() >= self._byte_count
+
     def take(self, batch_bytes: int, wanted: int) -> int:
         """Hold room for some of these batches in place of any held so far. Return for how many."""
         with self._memory.lock:
             self._hold(0)
-            room = min(limit - self._memory.held[key] for key, limit in self._limits.items())
-            if room <= 0 or self._is_closed:
+            if (room := self._room()) <= 0 or self._is_closed:
                 raise Overloaded(
                     "The server's memory for batches in flight is taken up, by this client, this "
                     "job or all. If that lasts, raise --batch-memory or add replicas."
@@ -123,6 +127,9 @@ class Claim:
         """A read that is still under way for a caller who has left can then take no more."""
         self._is_closed = True
         self.release()
+
+    def _room(self) -> int:
+        return min(limit - self._memory.held[key] for key, limit in self._limits.items())
 
     def _hold(self, byte_count: int) -> None:
         if change := byte_count - self._byte_count:

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from mixfeed.errors import MixfeedError
-from mixfeed_server.datasets.reading.grouping import slots_by_group
+from mixfeed_server.datasets.reading.grouping import numbered, slots_by_group
 from mixfeed_server.datasets.reading.handles import Handle, most_open
 from mixfeed_server.datasets.reading.mappings import copy_into
 from mixfeed_server.datasets.reading.ranges import Ranges
@@ -54,7 +54,7 @@ def read_many(opener_of: Callable[[int], Opener], owners: Ints, ranges: Ranges, 
     A shuffled batch touches about as many files as it has samples, so the work for each file is
     kept to opening and checking it. All else is done for many files at once.
     """
-    distinct, numbers = np.unique(owners, return_inverse=True)
+    distinct, numbers = numbered(owners)
     at_once = most_open() // 8
     for first in range(0, len(distinct), at_once):
         own, wanted = numbers, ranges
@@ -72,20 +72,19 @@ def read_many(opener_of: Callable[[int], Opener], owners: Ints, ranges: Ranges, 
 
 
 def _read_all(handles: list[Handle], numbers: Ints, ranges: Ranges, out: Bytes) -> None:
-    table = np.array([(each.descriptor, each.stamp.byte_count, each.mapped()) for each in handles])
-    (descriptors, sizes, addresses), (starts, counts, places) = table[numbers].T, ranges
-    if starts.min() < 0 or counts.min() < 0 or (counts > sizes - starts).any():
+    table = [(each.descriptor, each.stamp.byte_count, each.mapped()) for each in handles]
+    (descriptors, sizes, addresses), (starts, counts, places) = np.array(table).T, ranges
+    if starts.min() < 0 or counts.min() < 0 or (counts > sizes[numbers] - starts).any():
         raise EOFError
-    is_left = np.ones(len(starts), bool)
-    if (
-        len(mapped := np.flatnonzero((addresses != 0) & (counts <= _MOST_BYTES_TO_COPY)))
-        >= _FEWEST_TO_COPY
-    ):
-        is_left[mapped] = not copy_into(
-            out, places[mapped], (addresses + starts)[mapped], counts[mapped]
-        )
-    if is_left.any():
-        read_into(descriptors[is_left], out, places[is_left], starts[is_left], counts[is_left])
+    addresses = addresses[numbers]
+    is_mapped = (addresses != 0) & (counts <= _MOST_BYTES_TO_COPY)
+    if (count := np.count_nonzero(is_mapped)) >= _FEWEST_TO_COPY:
+        mapped = is_mapped if count < len(numbers) else slice(None)
+        if copy_into(out, places[mapped], (addresses + starts)[mapped], counts[mapped]):
+            if count == len(numbers):
+                return
+            numbers, (starts, counts, places) = numbers[~is_mapped], ranges.select(~is_mapped)
+    read_into(descriptors[numbers], out, places, starts, counts)
 
 
 def _read_own(ranges: Ranges, out: Bytes, handle: Handle) -> None:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mixfeed_server.datasets.description import SPAN_BYTES
 from mixfeed_server.datasets.reading.flat_files import FlatFile
-from mixfeed_server.datasets.reading.grouping import slots_by_group
+from mixfeed_server.datasets.reading.grouping import numbered, slots_by_group
 from mixfeed_server.datasets.reading.openers import Opener, read_many
 from mixfeed_server.datasets.reading.parts import NO_MARKS, TOKEN_TYPES, Parts
 from mixfeed_server.datasets.reading.ranges import Ranges
 from mixfeed_server.datasets.reading.reader import Reader
 from mixfeed_server.datasets.reading.row_files import RowFile
 from mixfeed_server.datasets.reading.scattered_reads import Bytes
+from mixfeed_server.datasets.reading.spans import Spans
 from mixfeed_server.order.hashing import Ints
 
 Tokens = NDArray[np.integer]
@@ -32,6 +32,16 @@ class _Row(NamedTuple):
     edges: Ints
     files: list[FlatFile | RowFile]  # of each part
     numbers: list[int]  # those of `parts`, which a list gives faster one by one
+    owners: Ints  # one part for all those that are read from the same file
+    spans: Spans
+
+    @classmethod
+    def of(cls, dataset_starts: Ints, parts: Parts, files: list[FlatFile | RowFile]) -> "_Row":
+        edges = np.append(0, parts.sizes.cumsum())
+        owners = np.arange(len(files)) - parts.numbers * parts.is_in_place
+        return cls(
+            dataset_starts, parts, edges, files, parts.numbers.tolist(), owners, Spans(edges)
+        )
 
     def data_of(self, part: int) -> Opener:
         return self.files[part].data_of(self.numbers[part])
@@ -39,12 +49,8 @@ class _Row(NamedTuple):
     def index_of(self, part: int) -> Opener:
         return self.files[part].index_of(self.numbers[part])
 
-    def owners(self, parts: Ints) -> Ints:
-        """Return one part for all those that are read from the same file."""
-        return parts - self.parts.numbers[parts] * self.parts.is_in_place[parts]
-
     def check_files(self, parts: Ints) -> None:
-        for first in np.unique(parts - self.parts.numbers[parts]).tolist():
+        for first in numbered(parts - self.parts.numbers[parts])[0].tolist():
             self.files[first].check()
 
 
@@ -65,23 +71,14 @@ class Shelf:
         """A dataset's reader is asked for when its first sample is."""
         self._reader_of, self._lock = reader_of, threading.Lock()
         nothing = Parts.of_file(np.zeros(0, np.int64), "", is_in_place=False)
-        self._row = _Row(np.full(count, -1), nothing, np.zeros(1, np.int64), [], [])
-
-    @property
-    def part_count(self) -> int:
-        """How many files and blocks the datasets that were read so far have."""
-        return len(self._row.files)
+        self._row = _Row.of(np.full(count, -1), nothing, [])
 
     def find_records(self, datasets: Ints, indices: Ints) -> Records:
         row, items = self._place(datasets, indices)
         parts = row.edges.searchsorted(items, side="right") - 1
         row.check_files(parts[row.parts.is_in_place[parts] == 0])
-        spans = np.empty((len(items), 2), "<i8")
-        wanted = Ranges.packed(
-            (items - row.edges[parts]) * SPAN_BYTES, np.full(len(items), SPAN_BYTES)
-        )
-        read_many(row.index_of, parts, wanted, spans.view(np.uint8).ravel())
-        return Records(row, row.owners(parts), spans[:, 0], spans[:, 1] - spans[:, 0])
+        spans = row.spans.look_up(row.index_of, parts, items)
+        return Records(row, row.owners[parts], spans[:, 0], spans[:, 1] - spans[:, 0])
 
     def read_windows(self, datasets: Ints, starts: Ints, out: Tokens) -> Ints:
         """Fill each row of `out` with a dataset's tokens from its start on.
@@ -107,19 +104,14 @@ class Shelf:
 
 
 def _extended(row: _Row, readers: dict[int, Reader]) -> _Row:
-    starts, every, files, size = (
-        row.dataset_starts.copy(),
-        [row.parts],
-        row.files.copy(),
-        row.edges[-1],
-    )
+    starts, size = row.dataset_starts.copy(), row.edges[-1]
+    every, files = [row.parts], row.files.copy()
     for number, reader in readers.items():
         if starts[number] < 0:
             starts[number], size = size, size + reader.size
             every.append(reader.parts)
             files += reader.file_of_each_part
-    parts = Parts.joined(every)
-    return _Row(starts, parts, np.append(0, parts.sizes.cumsum()), files, parts.numbers.tolist())
+    return _Row.of(starts, Parts.joined(every), files)
 
 
 def _without_cold_heads(row: _Row, parts: Ints, pieces: Ranges, out: Tokens) -> tuple[Ints, Ranges]:
@@ -138,22 +130,25 @@ def _without_cold_heads(row: _Row, parts: Ints, pieces: Ranges, out: Tokens) -> 
 
 
 def _read_tokens(row: _Row, parts: Ints, pieces: Ranges, out: Tokens) -> None:
-    for type_number, slots in slots_by_group(row.parts.token_types[parts]):
-        stored, own, (starts, counts, places) = (
-            TOKEN_TYPES[type_number],
-            parts[slots],
-            pieces.select(slots),
-        )
-        is_direct, size = stored == out.dtype, stored.itemsize
-        tokens, firsts = (
-            (out, places)
-            if is_direct
-            else (np.empty(counts.sum(), stored), counts.cumsum() - counts)
-        )
-        in_bytes = Ranges(row.parts.data_offsets[own] + starts * size, counts * size, firsts * size)
-        read_many(row.data_of, row.owners(own), in_bytes, tokens.view(np.uint8))
-        for place, first, count in () if is_direct else zip(places, firsts, counts, strict=True):
+    types = row.parts.token_types[parts]
+    if (types == TOKEN_TYPES.index(out.dtype)).all():
+        _read_as_stored(row, parts, pieces, out)
+        return
+    for type_number, slots in slots_by_group(types):
+        own, stored = pieces.select(slots), TOKEN_TYPES[type_number]
+        if stored == out.dtype:
+            _read_as_stored(row, parts[slots], own, out)
+            continue
+        packed, tokens = Ranges.packed(own.starts, own.counts), np.empty(own.counts.sum(), stored)
+        _read_as_stored(row, parts[slots], packed, tokens)
+        for place, first, count in zip(own.places, packed.places, own.counts, strict=True):
             out[place : place + count] = tokens[first : first + count]
+
+
+def _read_as_stored(row: _Row, parts: Ints, pieces: Ranges, out: Tokens) -> None:
+    starts, counts, places = (each * out.itemsize for each in pieces)
+    in_bytes = Ranges(row.parts.data_offsets[parts] + starts, counts, places)
+    read_many(row.data_of, row.owners[parts], in_bytes, out.view(np.uint8))
 
 
 def _document_starts(row: _Row, parts: Ints, pieces: Ranges) -> Ints:

@@ -1,0 +1,49 @@
+"""Looks up where records start and end, in the tables that open their blocks."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from mixfeed_server.datasets.description import SPAN_BYTES
+from mixfeed_server.datasets.reading.allowance import Allowance
+from mixfeed_server.datasets.reading.openers import Opener, read_many
+from mixfeed_server.datasets.reading.ranges import Ranges
+from mixfeed_server.order.hashing import Ints
+
+_allowance = Allowance(2**26)
+
+
+class Spans:
+    """Opening and checking a block costs more than copying a record. So where all the tables fit
+    in memory, each is read only once."""
+
+    def __init__(self, edges: Ints) -> None:
+        self._edges, self._lock = edges, threading.Lock()
+        self._kept: Ints | None = None
+        self._is_kept = np.zeros(len(edges) - 1, bool)
+
+    def look_up(self, table_of: Callable[[int], Opener], blocks: Ints, records: Ints) -> Ints:
+        """Return a row of (start, end) for each record, which is numbered across all blocks."""
+        edges = self._edges
+        with self._lock:
+            if self._kept is None and _allowance.take(self, int(edges[-1]) * SPAN_BYTES):
+                self._kept = np.empty((edges[-1], 2), np.int64)
+        if (kept := self._kept) is None:
+            return _read(table_of, blocks, records - edges[blocks], np.ones_like(blocks))
+        if len(missing := np.unique(blocks[~self._is_kept[blocks]])):
+            # Not straight into place: a read that fails could spoil what another has put there.
+            sizes = edges[missing + 1] - edges[missing]
+            tables = _read(table_of, missing, np.zeros_like(missing), sizes)
+            kept[np.repeat(edges[missing + 1] - sizes.cumsum(), sizes) + np.arange(len(tables))] = (
+                tables
+            )
+            self._is_kept[missing] = True
+        return kept.take(records, axis=0)
+
+
+def _read(table_of: Callable[[int], Opener], blocks: Ints, firsts: Ints, counts: Ints) -> Ints:
+    spans = np.empty((counts.sum(), 2), "<i8")
+    wanted = Ranges.packed(firsts * SPAN_BYTES, counts * SPAN_BYTES)
+    read_many(table_of, blocks, wanted, spans.view(np.uint8).ravel())
+    return spans
