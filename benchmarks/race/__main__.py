@@ -110,6 +110,14 @@ def contenders(plain, secure):
         yield from (Contender(title, workload, "peers", name) for title, name in peers.items())
 
 
+def warm(folder):
+    """Some hosts take back the pages of files that lie idle, whatever memory is free."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.read(2**22):
+                pass
+
+
 def report(racers):
     for workload in ("T", "J", "iterators"):
         if own := [each for each in racers if each.workload == workload]:
@@ -137,6 +145,7 @@ def main(patterns):
                     each.answer()
                     racers.append(each)
         for number in range(ROUNDS):
+            warm(data)
             for each in random.Random(number).sample(racers, len(racers)):
                 each.run_lap()
     print(machine())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.race.workloads import check_batch
 
-RUN_UP_SECONDS, LAP_SECONDS = 0.25, 1.0
+RUN_UP_SECONDS, LAP_SECONDS = 0.5, 1.0
 
 
 def run_for(batches, seconds):
