@@ -166,7 +166,8 @@ class Cache:
         for file in os.scandir(self.folder):
             with suppress(OSError):
                 if _KEY.fullmatch(file.name):
-                    found.append((file.stat().st_mtime, file.name, _on_disk(file.stat().st_size)))
+                    status = file.stat()
+                    found.append((status.st_mtime, file.name, _on_disk(status.st_size)))
                 elif file.name.endswith(_DRAFT_SUFFIX):
                     # A live writer holds the lock. Any other draft was left by a crash.
                     with open(file, "rb") as draft:

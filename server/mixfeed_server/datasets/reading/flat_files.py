@@ -12,7 +12,7 @@ from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
 from mixfeed_server.datasets.reading.handles import Handle
 from mixfeed_server.datasets.reading.openers import Opener
 from mixfeed_server.datasets.reading.originals import Originals
-from mixfeed_server.datasets.reading.parts import NO_MARKS, Parts
+from mixfeed_server.datasets.reading.parts import Layout
 from mixfeed_server.formats import megatron
 from mixfeed_server.order.hashing import Ints
 
@@ -36,16 +36,15 @@ class FlatFile:
         chunk = [self._chunk(number)] if self._file.is_remote else []
         return chunk + ([self.index_of(number)] if self._file.index else [])
 
-    def parts(self) -> Parts:
+    def layout(self) -> Layout:
         file = self._file
-        edges = self.edges if file.is_remote or file.index else np.array([0, file.size])
-        return Parts.of_file(
-            np.diff(edges),
+        return Layout(
+            np.diff(self.edges).tolist() if file.is_remote or file.index else [file.size],
             file.dtype,
             is_in_place=not file.is_remote,
+            marks="apart" if file.index else "none",
             is_remote_chunk=file.is_remote,
-            data_offsets=0 if file.is_remote else file.data_offset + edges[:-1] * self._item_size,
-            mark_offsets=0 if file.index else NO_MARKS,
+            data_offset=file.data_offset,
         )
 
     def data_of(self, number: int) -> Opener:

@@ -38,11 +38,11 @@ class Reader:
 
     @cached_property
     def parts(self) -> Parts:
-        return Parts.joined([file.parts() for file in self._files])
+        return Parts.of_files([file.layout() for file in self._files])
 
     @cached_property
     def file_of_each_part(self) -> list[FlatFile | RowFile]:
-        return [self._files[number] for number in (self.parts.numbers == 0).cumsum() - 1]
+        return [self._files[number] for number in ((self.parts.numbers == 0).cumsum() - 1).tolist()]
 
     def units(self, most_bytes: int) -> Ints:
         """Return a row of (size, bytes) for each stretch that is best fetched in one go."""

@@ -20,7 +20,7 @@ from mixfeed_server.datasets.reading.fetching import Fetcher, Piece
 from mixfeed_server.datasets.reading.handles import Handle
 from mixfeed_server.datasets.reading.openers import Opener, read_one
 from mixfeed_server.datasets.reading.originals import Originals
-from mixfeed_server.datasets.reading.parts import NO_MARKS, Parts
+from mixfeed_server.datasets.reading.parts import Layout
 from mixfeed_server.order.hashing import Ints
 
 # A run that is larger than this share of the cache is never held whole.
@@ -69,10 +69,9 @@ class RowFile:
     def pieces(self, number: int) -> list[Piece]:
         return [self.index_of(number)]
 
-    def parts(self) -> Parts:
-        sizes, dtype = np.diff(self.edges), self._file.dtype
-        marks = sizes * np.dtype(dtype).itemsize if dtype else NO_MARKS
-        return Parts.of_file(sizes, dtype, is_in_place=self._in_place, mark_offsets=marks)
+    def layout(self) -> Layout:
+        sizes, dtype = [block.size for block in self._file.blocks], self._file.dtype
+        return Layout(sizes, dtype, self._in_place, "after the tokens" if dtype else "none")
 
     def data_of(self, number: int) -> Opener:
         return self._itself if self._in_place else self.index_of(number)

@@ -70,8 +70,7 @@ class Shelf:
     def __init__(self, count: int, reader_of: Callable[[int], Reader]) -> None:
         """A dataset's reader is asked for when its first sample is."""
         self._reader_of, self._lock = reader_of, threading.Lock()
-        nothing = Parts.of_file(np.zeros(0, np.int64), "", is_in_place=False)
-        self._row = _Row.of(np.full(count, -1), nothing, [])
+        self._row = _Row.of(np.full(count, -1), Parts.of_files([]), [])
 
     def find_records(self, datasets: Ints, indices: Ints) -> Records:
         row, items = self._place(datasets, indices)
