@@ -1,5 +1,6 @@
 """How soon a new client, and a restarted server, have a first batch."""
 
+import compileall
 import os
 import random
 import statistics
@@ -44,6 +45,9 @@ def restart_seconds(server, job):
 
 
 def main():
+    # As pip does. An editable install may be kept from saving bytecode, and compile at each launch.
+    for package in ("client", "proto", "server"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with tempfile.TemporaryDirectory() as name, real_redis(Path(name, "redis")) as redis:
         w.write_tokens(data := Path(name, "data"))
         os.truncate(write(data / "sparse.bin", b""), 2 * SPARSE_TOKENS)
