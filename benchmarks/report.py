@@ -10,9 +10,10 @@ def machine():
     return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
 
 
-def spread(values):
+def spread(values, digits=0):
     """The median, then the least and the most."""
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+    figures = statistics.median(values), min(values), max(values)
+    return "{} ({} to {})".format(*(f"{figure:,.{digits}f}" for figure in figures))
 
 
 def table(header, rows):

@@ -12,11 +12,11 @@ import numpy as np
 
 import mixfeed
 from benchmarks.race import workloads as w
-from benchmarks.report import machine, table
+from benchmarks.report import machine, spread, table
 from tests.support.processes import Server
 from tests.support.redis_server import real_redis
 
-STEPS, STEP_SECONDS, GREEDY_RANKS = 300, 0.02, 8
+LAPS, STEPS, STEP_SECONDS, GREEDY_RANKS = 5, 300, 0.02, 8
 
 
 def read_flat_out(address, started):
@@ -53,8 +53,8 @@ def seconds_for(loader):
 def paced_waits(client, prefetch):
     with client.loader("paced", 0, prefetch=prefetch) as loader:
         next(loader)
-        waits = [time.sleep(STEP_SECONDS) or seconds_for(loader) for _ in range(STEPS)]
-    return f"{np.quantile(waits, 0.99) * 1000:.1f} ms"
+        waits = [time.sleep(STEP_SECONDS) or seconds_for(loader) for _ in range(LAPS * STEPS)]
+    return spread(np.quantile(np.reshape(waits, (LAPS, STEPS)), 0.99, axis=1) * 1000, digits=1)
 
 
 def seconds_to_leave(servers, how):
@@ -86,7 +86,7 @@ def main():
             rows = [["Alone", paced_waits(client, None), paced_waits(client, 0)]]
             with greedy_job(server):
                 rows += [["Beside a greedy job", paced_waits(client, None), paced_waits(client, 0)]]
-            table(["p99 wait of a paced job", "default loader", "no prefetch"], rows)
+            table(["p99 wait of a paced job, ms", "default loader", "no prefetch"], rows)
             with Server(Path(name, "b"), data, redis.url) as other:
                 faults = {
                     "SIGTERM": signal.SIGTERM,
