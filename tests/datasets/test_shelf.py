@@ -83,3 +83,13 @@ def test_numbering_agrees_with_numpy(bound, count):
     groups = np.random.default_rng(0).integers(bound, size=count)
     for ours, theirs in zip(numbered(groups), np.unique(groups, return_inverse=True), strict=True):
         assert ours.tolist() == theirs.tolist()
+
+
+def test_a_small_read_loads_one_table_even_when_it_meets_a_new_dataset(library, data, monkeypatch):
+    for number, place in np.ndindex(3, 20):
+        write(data / f"{number}/{place}.jsonl", jsonl(rows("a", 1000)))
+    shelf, counts, read = shelved(library, data, 3), [], spans._read
+    monkeypatch.setattr(spans, "_read", lambda *own: counts.append(own[-1].sum()) or read(*own))
+    for number in range(3):
+        shelf.find_records(np.arange(20) % (number + 1), np.arange(20) * 1000)
+    assert counts == [1000, 19] * 3

@@ -12,6 +12,8 @@ from mixfeed_server.datasets.reading.ranges import Ranges
 from mixfeed_server.order.hashing import Ints
 
 _allowance = Allowance(2**26)
+# Tables are loaded a few at a time, so that no read waits for them all after an edit or a restart.
+_LOADED_PER_RECORD = 16
 
 
 class Spans:
@@ -31,15 +33,28 @@ class Spans:
                 self._kept = np.empty((edges[-1], 2), np.int64)
         if (kept := self._kept) is None:
             return _read(table_of, blocks, records - edges[blocks], np.ones_like(blocks))
-        if len(missing := np.unique(blocks[~self._is_kept[blocks]])):
-            # Not straight into place: a read that fails could spoil what another has put there.
-            sizes = edges[missing + 1] - edges[missing]
-            tables = _read(table_of, missing, np.zeros_like(missing), sizes)
-            kept[np.repeat(edges[missing + 1] - sizes.cumsum(), sizes) + np.arange(len(tables))] = (
-                tables
-            )
-            self._is_kept[missing] = True
-        return kept.take(records, axis=0)
+        if len(missing := blocks[~self._is_kept[blocks]]):
+            self._load(kept, table_of, np.unique(missing), _LOADED_PER_RECORD * len(records))
+        # Before the copy, since another thread may load a block at any time.
+        slots = np.flatnonzero(~self._is_kept[blocks])
+        spans = kept.take(records, axis=0)
+        if len(slots):
+            firsts = records[slots] - edges[blocks[slots]]
+            spans[slots] = _read(table_of, blocks[slots], firsts, np.ones_like(slots))
+        return spans
+
+    def _load(
+        self, kept: Ints, table_of: Callable[[int], Opener], missing: Ints, enough: int
+    ) -> None:
+        """Load the tables of these blocks, until those of `enough` records have been."""
+        sizes = self._edges[missing + 1] - self._edges[missing]
+        count = sizes.cumsum().searchsorted(enough) + 1
+        missing, sizes = missing[:count], sizes[:count]
+        # Not straight into place: a read that fails could spoil what another has put there.
+        tables = _read(table_of, missing, np.zeros_like(missing), sizes)
+        shifts = np.repeat(self._edges[missing + 1] - sizes.cumsum(), sizes)
+        kept[shifts + np.arange(len(tables))] = tables
+        self._is_kept[missing] = True
 
 
 def _read(table_of: Callable[[int], Opener], blocks: Ints, firsts: Ints, counts: Ints) -> Ints:
