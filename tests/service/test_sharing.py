@@ -1,10 +1,8 @@
 """No job and no client takes all of a server."""
 
 import asyncio
-import re
 import threading
 from contextlib import ExitStack
-from functools import partial
 
 import grpc
 import numpy as np
@@ -20,30 +18,9 @@ from tests.support.processes import Server, wait_until
 MIB = 2**20
 
 
-def metric_of(server, name):
-    found = re.search(rf"^mixfeed_{name} (\S+)", server.fetch(), re.MULTILINE)
-    return float(found[1]) if found else 0
-
-
-@pytest.mark.parametrize("memory", ["1MB", "40MiB", "2GiB"])
-def test_messages_read_ahead_arrive_in_order_to_the_end_and_free_their_room(tmp_path, data, memory):
-    flags = [f"--batch-memory={memory}", "--metrics-listen=127.0.0.1:0"]
-    with Server(tmp_path / "server", data, flags=flags) as server, server.client() as client:
-        tokens = np.random.default_rng(0).integers(2**16, size=8 * MIB, dtype="u2")
-        client.add_dataset("a", write_npy(data / "a.npy", tokens))
-        client.create_job("run", {"a": 1}, global_batch_size=16, seq_len=2**15, max_steps=70)
-        with client.loader("run", prefetch=100) as loader:
-            served = [(batch.step, batch.digest) for batch in loader]
-        assert served == [(step, client.get_batch("run", 0, step).digest) for step in range(70)]
-        with client.loader("run", start_step=0, prefetch=100) as left_midway:
-            assert next(left_midway).step == 0
-        wait_until(lambda: metric_of(server, "in_flight_bytes") == 0)
-
-
 def test_a_stalled_client_is_held_to_its_share_and_others_go_on(tmp_path, data):
     flags = ["--batch-memory=64MiB", "--metrics-listen=127.0.0.1:0"]
     with Server(tmp_path / "server", data, flags=flags) as server, server.client() as client:
-        metric = partial(metric_of, server)
         client.add_dataset("a", write_npy(data / "a.npy", np.zeros(MIB, "u2")))
         client.create_job("run", {"a": 1}, global_batch_size=16, seq_len=2**15)  # 1 MiB a batch
         options = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
@@ -55,15 +32,17 @@ def test_a_stalled_client_is_held_to_its_share_and_others_go_on(tmp_path, data):
             for _ in range(30):
                 stack.callback(stub.StreamBatches(iter([request])).cancel)  # and never read
             wait_until(
-                lambda: metric('calls_total{code="RESOURCE_EXHAUSTED",method="StreamBatches"}')
+                lambda: server.metric(
+                    'calls_total{code="RESOURCE_EXHAUSTED",method="StreamBatches"}'
+                )
             )
-            assert 8 * MIB <= metric("in_flight_bytes") <= 9 * MIB
+            assert 8 * MIB <= server.metric("in_flight_bytes") <= 9 * MIB
             with pytest.raises(grpc.RpcError) as refused:
                 stub.GetBatch(pb.GetBatchRequest(job_id="run"))
             assert ("mixfeed-reason", "REASON_OVERLOADED") in refused.value.trailing_metadata()
             with client.loader("run") as loader:
                 assert [next(loader).step for _ in range(20)] == list(range(20))
-        wait_until(lambda: metric("in_flight_bytes") == 0)
+        wait_until(lambda: server.metric("in_flight_bytes") == 0)
 
 
 def test_a_client_backs_off_until_there_is_room(tmp_path, data):

@@ -78,6 +78,10 @@ class Server:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(base + path) as page:
             return page.read().decode()
 
+    def metric(self, name):
+        found = re.search(rf"^mixfeed_{name} (\S+)", self.fetch(), re.MULTILINE)
+        return float(found[1]) if found else 0
+
     def __enter__(self):
         return self.start()
 

@@ -83,6 +83,9 @@ class Feeding:
         self._windows.add(window)
         try:
             while ahead or await self._is_wanted(feed.step, window):
+                if ahead:  # it was begun before the last send, which may have taken long
+                    self._refuse_if_draining()
+                    call.authorise()
                 message, ahead = await (ahead or read(claim)), None
                 if feed.step < window.until_step and claim.leaves_room and not self._is_draining:
                     ahead = asyncio.create_task(read(next_claim))
@@ -108,12 +111,16 @@ class Feeding:
         return claim
 
     async def _is_wanted(self, step: int, window: _Window) -> bool:
-        while not self._is_draining:
+        while True:
+            self._refuse_if_draining()
             if step < window.until_step or window.is_final:
                 return step < window.until_step
             window.changed.clear()
             await window.changed.wait()
-        raise Unavailable("The server is stopping.")
+
+    def _refuse_if_draining(self) -> None:
+        if self._is_draining:
+            raise Unavailable("The server is stopping.")
 
     async def _read(
         self, share: _Share, read: Callable[[Job], Batches], encode: Callable[[Batches], bytes]
