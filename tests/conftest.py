@@ -1,4 +1,5 @@
 import itertools
+import signal
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,12 @@ from tests.support.processes import Server
 from tests.support.redis_server import real_redis
 
 _database_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """Tests that a shell runs in the background ignore Ctrl-C, and so would their children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -56,14 +56,6 @@ def run(stocked, server, capsys, monkeypatch):
     return command_runner(server, capsys)
 
 
-@pytest.fixture
-def interruptible():
-    """Tests that a shell runs in the background ignore Ctrl-C, and so would their children."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def train(client, job_id, rank, steps):
     with client.loader(job_id, rank) as loader:
         for _ in range(steps):
@@ -100,7 +92,6 @@ def test_many_ranks_take_a_few_lines():
     ]
 
 
-@pytest.mark.usefixtures("interruptible")
 def test_watching_outlasts_a_restart_and_ends_with_the_job_or_ctrl_c(stocked, server, tmp_path):
     stocked.create_job("short", {"web": 1}, global_batch_size=2, max_steps=3)
     watch = [BIN / "mixfeed", "--server", server.address, "job", "status", "--watch"]
