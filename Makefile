@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo train-demo test test-all fuzz robustness lint format check-install bench bench-peers stubs clean
+.PHONY: demo train-demo test test-all test-oldest fuzz robustness lint format check-install bench bench-peers stubs clean
 
 demo: .venv/.server
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ test: .venv/.dev
 
 test-all: test .venv/.trainers .venv/.deploy
 	$(BIN)/pytest --numprocesses 2 tests/heavy
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/python -m tests.support.redis_install
+	.venv-oldest/bin/pytest --numprocesses 3 --ignore tests/heavy
 
 fuzz: .venv/.dev
 	$(BIN)/python -m tests.fuzz.run
@@ -56,7 +60,7 @@ stubs: .venv-stubs/.ready
 		--mypy_grpc_out=quiet:proto proto/mixfeed_proto/v1/mixfeed.proto
 
 clean:
-	rm -rf .venv .venv-peers .venv-stubs .*_cache dist
+	rm -rf .venv .venv-oldest .venv-peers .venv-stubs .*_cache dist
 
 define make-environment
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mixfeed needs Python 3.11 or later. Try: make PYTHON=python3.12")'
@@ -79,6 +83,12 @@ endef
 
 .venv/.deploy: .venv/.server
 	$(BIN)/pip install --quiet --group deploy
+	@touch $@
+
+.venv-oldest/.ready: pyproject.toml
+	$(make-environment)
+	sed -n '/^dependencies/,/^\[project.scripts/s/^ *"\(.*\)>=\([0-9.]*\)".*/\1==\2.*/p' $< >$(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[server]' --group dev
 	@touch $@
 
 .venv-peers/.ready: pyproject.toml
