@@ -115,20 +115,21 @@ class Loader(Generic[_Item]):
         # Asking for a batch says that the last one is done.
         self._report_done()
         workers = self._workers
-        if workers.prefetcher is None:
+        if (prefetcher := workers.prefetcher) is None:
             depth = Depth(self._prefetch, self._prefetch_bytes)
-            workers.prefetcher = Prefetcher(
+            prefetcher = workers.prefetcher = Prefetcher(
                 self._connection, self._place, self.rank, self.world_size, depth, self._collate
             )
+            if not self._finalizer.alive:  # a signal handler closed us, and missed the new workers
+                workers.finish()
         batch: _Item
         try:
-            batch, self._place = workers.prefetcher.take()
+            batch, self._place = prefetcher.take()
         except BaseException as error:
             # The next call starts a new stream from this place, so nothing can be lost.
-            if prefetcher := workers.prefetcher:
-                workers.prefetcher = None
-                prefetcher.stop()
-                _join(prefetcher.threads)
+            workers.prefetcher = None
+            prefetcher.stop()
+            _join(prefetcher.threads)
             if isinstance(error, EndOfJob):
                 _flush_or_warn(workers.reporter, self._connection.patience())
                 self._warn_if_nothing_was_left()
@@ -222,8 +223,8 @@ class Loader(Generic[_Item]):
 
     def _report_done(self) -> Reporter | None:
         workers = self._workers
-        if workers.reporter:
-            workers.reporter.done_before(self._done)
+        if reporter := workers.reporter:
+            reporter.done_before(self._done)
         elif self._auto_commit:
             workers.reporter = Reporter(
                 self._connection, self._done, self.rank, self.world_size, self._revision

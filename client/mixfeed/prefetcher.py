@@ -67,10 +67,13 @@ class Prefetcher:
     def take(self) -> tuple[Any, Place]:
         """Return the next batch, collated if need be, and the place after it."""
         with self._lock:
-            if had_to_wait := not self._ready:
+            ready = (
+                self._ready
+            )  # `stop` replaces it, and a signal handler may call that at any time
+            if had_to_wait := not ready:
                 self._ask(self._received.step + 1)
                 self._wait()
-            batch, place = self._ready.popleft()
+            batch, place = ready.popleft()
             self._depth.adapt(had_to_wait, batch.byte_count)
             # Asking for half a window at a time lets the server seal and send in bulk.
             if self._until_step - place.step <= self._depth.batches // 2:
@@ -88,7 +91,7 @@ class Prefetcher:
                 self._call.cancel()
             if self._collator is not None:
                 self._collator.stop()
-            self._ready.clear()
+            self._ready = deque()
             self._changed.notify_all()
 
     def _feed_collator(self) -> None:

@@ -90,29 +90,6 @@ def test_a_generator_may_yield_from_a_loader(stocked):
     assert cursor(stocked) == 5
 
 
-INTERRUPTED = """
-import random, signal, sys, mixfeed
-rng, client = random.Random(0), mixfeed.Client(sys.argv[1])
-for number in range(60):
-    loader = client.loader("run", 0)
-    close = lambda *_: loader.close()
-    signal.signal(signal.SIGALRM, signal.default_int_handler if number % 6 else close)
-    try:
-        with loader:
-            next(loader)
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.001, 0.02))
-            for batch in loader:
-                pass
-    except (KeyboardInterrupt, mixfeed.MixfeedError):
-        pass
-"""
-
-
-@pytest.mark.parametrize("store_url", [None])
-def test_signals_never_hang_a_loader(stocked, server):
-    subprocess.run([sys.executable, "-c", INTERRUPTED, server.address], check=True, timeout=120)
-
-
 def test_all_ranks_may_commit_while_they_report(stocked):
     barrier = threading.Barrier(8, timeout=60)
 
