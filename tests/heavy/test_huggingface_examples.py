@@ -29,6 +29,7 @@ def test_killed_runs_resume_by_seeking_on_any_number_of_processes(
         assert len(list(logs.iterdir())) == processes, output
         ranks = [json.loads(path.read_text()) for path in sorted(logs.iterdir())]
         for rank in ranks:  # nothing was fetched only to be thrown away
+            assert len(rank["received"]) >= len(rank["steps"])
             assert rank["received"] == list(range(first_step, first_step + len(rank["received"])))
             assert rank["weights"] == ranks[0]["weights"]
         shares = zip(*(rank["steps"] for rank in ranks), strict=True)

@@ -14,18 +14,18 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from mixfeed.batch import Batch
+import mixfeed.batch
 
 folder, fatal_step, sys.argv = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
 folder.mkdir(exist_ok=True)
 log = {"received": [], "steps": []}
 rows = []
-build_batch = Batch.__init__
+check_batch = mixfeed.batch._checked  # every batch from the server passes it, and no micro-batch
 
 
-def receive(batch, *arguments):
-    build_batch(batch, *arguments)
+def receive(batch):
     log["received"].append(batch.step)
+    return check_batch(batch)
 
 
 def before_forward(module, arguments):
@@ -45,7 +45,7 @@ def after_step(optimizer, *_):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-Batch.__init__ = receive
+mixfeed.batch._checked = receive
 register_module_forward_pre_hook(before_forward)
 register_optimizer_step_post_hook(after_step)
 runpy.run_path(sys.argv[0], run_name="__main__")
