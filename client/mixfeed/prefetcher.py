@@ -67,9 +67,8 @@ class Prefetcher:
     def take(self) -> tuple[Any, Place]:
         """Return the next batch, collated if need be, and the place after it."""
         with self._lock:
-            ready = (
-                self._ready
-            )  # `stop` replaces it, and a signal handler may call that at any time
+            # `stop` replaces the deque, and a signal handler may call that at any time.
+            ready = self._ready
             if had_to_wait := not ready:
                 self._ask(self._received.step + 1)
                 self._wait()

@@ -27,21 +27,22 @@ class Spans:
 
     def look_up(self, table_of: Callable[[int], Opener], blocks: Ints, records: Ints) -> Ints:
         """Return a row of (start, end) for each record, which is numbered across all blocks."""
-        edges = self._edges
         with self._lock:
-            if self._kept is None and _allowance.take(self, int(edges[-1]) * SPAN_BYTES):
-                self._kept = np.empty((edges[-1], 2), np.int64)
+            if self._kept is None and _allowance.take(self, int(self._edges[-1]) * SPAN_BYTES):
+                self._kept = np.empty((self._edges[-1], 2), np.int64)
         if (kept := self._kept) is None:
-            return _read(table_of, blocks, records - edges[blocks], np.ones_like(blocks))
+            return self._read_each(table_of, blocks, records)
         if len(missing := blocks[~self._is_kept[blocks]]):
             self._load(kept, table_of, np.unique(missing), _LOADED_PER_RECORD * len(records))
         # Before the copy, since another thread may load a block at any time.
         slots = np.flatnonzero(~self._is_kept[blocks])
         spans = kept.take(records, axis=0)
         if len(slots):
-            firsts = records[slots] - edges[blocks[slots]]
-            spans[slots] = _read(table_of, blocks[slots], firsts, np.ones_like(slots))
+            spans[slots] = self._read_each(table_of, blocks[slots], records[slots])
         return spans
+
+    def _read_each(self, table_of: Callable[[int], Opener], blocks: Ints, records: Ints) -> Ints:
+        return _read(table_of, blocks, records - self._edges[blocks], np.ones_like(blocks))
 
     def _load(
         self, kept: Ints, table_of: Callable[[int], Opener], missing: Ints, enough: int
