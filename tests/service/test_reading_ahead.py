@@ -68,8 +68,9 @@ def test_messages_arrive_in_order_to_the_end_and_free_their_room(tmp_path, data,
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-def test_a_server_that_stops_in_mid_stream_changes_nothing(tmp_path, data, how):
-    with serving(tmp_path, data, "--batch-memory=40MiB") as (server, client):
+@pytest.mark.parametrize("memory", ["40MiB", "256MiB"])  # messages of one batch, and of up to 8
+def test_a_server_that_stops_in_mid_stream_changes_nothing(tmp_path, data, how, memory):
+    with serving(tmp_path, data, f"--batch-memory={memory}") as (server, client):
         served = []
         with client.loader("run", prefetch=24) as loader:
             for batch in loader:
